@@ -1,0 +1,245 @@
+//! One logical device on a GPU: its context, streams and events.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use cudarc::cublas::CudaBlas;
+use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::kernels::Kernels;
+use super::library::require_driver;
+use super::memory::AddressRange;
+use super::staging::Staging;
+use super::status::{check, driver, driver_get};
+use super::transfer::Outbound;
+use crate::{Backend, Error, Event, Result, STREAMS_MAX, StreamId, Streams, Transfer};
+
+/// Left to the driver by default, for modules, kernels' stacks and libraries' workspaces.
+const MARGIN_BYTES_MAX: u64 = 512 << 20;
+
+/// What to open.
+#[derive(Clone, Debug)]
+pub struct CudaConfig {
+    /// The GPU's ordinal.
+    pub gpu: usize,
+    /// The GPUs that use this device's memory directly, its own among them, each once.
+    pub readers: Vec<usize>,
+    /// `None` takes an even share of the memory that is free, less a margin.
+    pub capacity: Option<u64>,
+    /// How many logical devices share the GPU.
+    pub shares: u64,
+}
+
+/// A logical device on a GPU. Opening it binds the GPU's primary context to the thread for good.
+pub struct CudaBackend {
+    // Dropped in this order, so that the context outlives all that was made in it.
+    pub(super) outbound: HashMap<usize, Outbound>,
+    streams: [Option<Stream>; STREAMS_MAX],
+    events: Vec<OwnedEvent>,
+    spare_events: VecDeque<Arc<usize>>,
+    pub(super) kernels: Kernels,
+    range: AddressRange,
+    capacity: u64,
+    pub(super) context: Arc<CudaContext>,
+}
+
+pub(super) struct Stream {
+    pub blas: Option<CudaBlas>,
+    pub borrowed: Arc<CudaStream>,
+    pub staging: Option<Staging>,
+    pub records: u64,
+    pub owned: OwnedStream,
+}
+
+impl CudaBackend {
+    /// Opens the device and reserves its addresses. It takes no device memory yet.
+    pub fn open(config: &CudaConfig) -> Result<Self> {
+        require_driver()?;
+        let context = retain_context(config.gpu)?;
+        let mut free = 0;
+        // SAFETY: the context is current.
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0)) }?;
+        let usable = free as u64 - MARGIN_BYTES_MAX.min(free as u64 / 16);
+        let capacity = config.capacity.unwrap_or(usable / config.shares);
+        Ok(Self {
+            outbound: HashMap::new(),
+            streams: Default::default(),
+            events: Vec::new(),
+            spare_events: VecDeque::new(),
+            kernels: Kernels::default(),
+            range: AddressRange::reserve(config.gpu, &config.readers, capacity)?,
+            capacity,
+            context,
+        })
+    }
+
+    /// Makes the stream on first use.
+    pub(super) fn stream(&mut self, id: StreamId) -> Result<&mut Stream> {
+        Ok(match &mut self.streams[id.0] {
+            Some(stream) => stream,
+            unmade => {
+                let owned = OwnedStream::new()?;
+                // SAFETY: the stream is of this context, and outlives the calls that borrow it.
+                let borrowed = unsafe { self.context.wrap_borrowed_stream(owned.0) };
+                unmade.insert(Stream { blas: None, borrowed, staging: None, records: 0, owned })
+            }
+        })
+    }
+
+    fn unused_event(&mut self) -> Result<Arc<usize>> {
+        if let Some(mut spare) = self.spare_events.pop_front() {
+            // Another actor may hold a clone, and have yet to issue its wait.
+            if Arc::get_mut(&mut spare).is_some() {
+                return Ok(spare);
+            }
+            self.spare_events.push_back(spare);
+        }
+        let event = OwnedEvent::new()?;
+        let handle = Arc::new(event.0 as usize);
+        self.events.push(event);
+        Ok(handle)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn base(&self) -> u64 {
+        self.range.base
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    fn page_bytes(&self) -> u64 {
+        self.range.page_bytes
+    }
+
+    fn map(&mut self, offset: u64, bytes: u64) -> Result<()> {
+        self.range.map(offset, bytes)
+    }
+
+    unsafe fn copy(&mut self, stream: StreamId, transfer: Transfer) -> Result<u64> {
+        // SAFETY: the same contract.
+        unsafe { self.start_copy(stream, transfer) }
+    }
+
+    unsafe fn fill(
+        &mut self,
+        stream: StreamId,
+        at: u64,
+        bytes: u64,
+        pattern: &[u8],
+    ) -> Result<bool> {
+        // SAFETY: the same contract.
+        unsafe { self.stream(stream)?.start_fill(at, bytes, pattern) }
+    }
+
+    fn streams(&mut self) -> Option<&mut dyn Streams> {
+        Some(self)
+    }
+
+    fn cuda(&mut self) -> Option<&mut CudaBackend> {
+        Some(self)
+    }
+}
+
+impl Streams for CudaBackend {
+    fn record(&mut self, id: StreamId) -> Result<Event> {
+        let handle = self.unused_event()?;
+        let stream = self.stream(id)?;
+        // SAFETY: the event and the stream are live, and of this context.
+        unsafe { driver!(cuEventRecord(*handle as CUevent, stream.owned.0)) }?;
+        stream.records += 1;
+        Ok(Event { handle, stream: id, sequence: stream.records })
+    }
+
+    fn wait(&mut self, id: StreamId, event: &Event) -> Result<()> {
+        let stream = self.stream(id)?.owned.0;
+        // SAFETY: an event lives until its backend is dropped, which follows all devices' work.
+        unsafe { driver!(cuStreamWaitEvent(stream, *event.handle as CUevent, 0)) }
+    }
+
+    fn query(&mut self, event: &Event) -> Result<bool> {
+        // SAFETY: the event is one of ours, and so is live.
+        match unsafe { sys::cuEventQuery(*event.handle as CUevent) } {
+            CUresult::CUDA_ERROR_NOT_READY => return Ok(false),
+            status => check("cuEventQuery", status)?,
+        }
+        if let Some(staging) = &mut self.stream(event.stream)?.staging {
+            staging.release(event.sequence);
+        }
+        Ok(true)
+    }
+
+    fn recycle(&mut self, event: Event) {
+        self.spare_events.push_back(event.handle);
+    }
+
+    fn quiesce(&mut self) {
+        for stream in self.streams.iter_mut().flatten() {
+            stream.owned.synchronize();
+            stream.staging.iter_mut().for_each(Staging::abandon);
+        }
+        self.outbound.values().for_each(|outbound| outbound.stream.synchronize());
+    }
+}
+
+impl Drop for CudaBackend {
+    fn drop(&mut self) {
+        self.outbound.clear();
+        // Releasing another GPU's context has made that one current.
+        _ = self.context.bind_to_thread();
+    }
+}
+
+/// Retains a GPU's primary context, and makes it current.
+pub(super) fn retain_context(gpu: usize) -> Result<Arc<CudaContext>> {
+    CudaContext::new(gpu).map_err(|error| {
+        let failure = check(&format!("opening GPU {gpu}"), error.0).err();
+        failure.unwrap_or_else(|| Error::Call(format!("opening GPU {gpu} failed")))
+    })
+}
+
+/// A stream of the context that was current when it was made.
+pub(super) struct OwnedStream(pub CUstream);
+
+impl OwnedStream {
+    pub fn new() -> Result<Self> {
+        // Any other kind would wait for the work that other libraries put on the default stream.
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call takes plain values.
+        unsafe { driver_get!(cuStreamCreate(flags)) }.map(Self)
+    }
+
+    /// A failure means that the context is dead, and then its work has stopped too.
+    pub fn synchronize(&self) {
+        // SAFETY: the stream is live.
+        unsafe { sys::cuStreamSynchronize(self.0) };
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is live, and this is its last use.
+        unsafe { sys::cuStreamDestroy_v2(self.0) };
+    }
+}
+
+/// An event of the context that was current when it was made.
+pub(super) struct OwnedEvent(pub CUevent);
+
+impl OwnedEvent {
+    pub fn new() -> Result<Self> {
+        // SAFETY: the call takes plain values.
+        unsafe { driver_get!(cuEventCreate(CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
+            .map(Self)
+    }
+}
+
+impl Drop for OwnedEvent {
+    fn drop(&mut self) {
+        // SAFETY: the event is live, and this is its last use.
+        unsafe { sys::cuEventDestroy_v2(self.0) };
+    }
+}

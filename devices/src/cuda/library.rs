@@ -1,0 +1,107 @@
+//! Proves that NVIDIA's libraries are present and whole, before cudarc can panic over them.
+
+use std::error::Error as _;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use libloading::Library;
+
+use crate::{Error, Result};
+
+/// Every entry point that this backend reaches, by itself or through cudarc's context.
+const DRIVER_SYMBOLS: &str = "cuInit cuGetErrorString cuDeviceGet cuDeviceGetCount cuDeviceGetName \
+    cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain \
+    cuDevicePrimaryCtxRelease_v2 cuCtxGetCurrent cuCtxSetCurrent cuMemGetInfo_v2 \
+    cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree cuMemCreate cuMemRelease \
+    cuMemMap cuMemUnmap cuMemSetAccess cuMemHostAlloc cuMemFreeHost cuStreamCreate \
+    cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent cuEventCreate cuEventDestroy_v2 \
+    cuEventRecord cuEventQuery cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 \
+    cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async cuModuleLoadDataEx cuModuleUnload \
+    cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel";
+
+const NVRTC_SYMBOLS: &str = "nvrtcCreateProgram nvrtcCompileProgram nvrtcDestroyProgram \
+    nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN nvrtcGetPTXSize \
+    nvrtcGetPTX nvrtcGetNumSupportedArchs nvrtcGetSupportedArchs";
+
+const CUBLAS_SYMBOLS: &str = "cublasCreate_v2 cublasDestroy_v2 cublasSetStream_v2";
+
+/// The kernel module's control file. Where it exists, the machine is meant to have a driver.
+const KERNEL_DRIVER: &str = "/dev/nvidiactl";
+
+enum Problem {
+    Absent(String),
+    Broken(String),
+}
+
+pub(super) fn require_driver() -> Result<()> {
+    static DRIVER: OnceLock<Library> = OnceLock::new();
+    require(&DRIVER, "cuda", DRIVER_SYMBOLS).map_err(|problem| match problem {
+        Problem::Absent(tried) if !Path::new(KERNEL_DRIVER).exists() => {
+            Error::NoGpu(format!("the CUDA driver is not installed ({tried})"))
+        }
+        Problem::Absent(tried) => Error::Unavailable(format!(
+            "{KERNEL_DRIVER} exists, but the CUDA driver's library is missing ({tried})"
+        )),
+        Problem::Broken(why) => Error::Unavailable(format!("the CUDA driver is broken: {why}")),
+    })
+}
+
+pub(super) fn require_nvrtc() -> Result<()> {
+    static NVRTC: OnceLock<Library> = OnceLock::new();
+    require(&NVRTC, "nvrtc", NVRTC_SYMBOLS).map_err(|problem| toolkit_error("NVRTC", problem))
+}
+
+pub(super) fn require_cublas() -> Result<()> {
+    static CUBLAS: OnceLock<Library> = OnceLock::new();
+    require(&CUBLAS, "cublas", CUBLAS_SYMBOLS).map_err(|problem| toolkit_error("cuBLAS", problem))
+}
+
+fn toolkit_error(name: &str, problem: Problem) -> Error {
+    Error::Unavailable(match problem {
+        Problem::Absent(tried) => format!(
+            "{name} is not installed ({tried}); install the CUDA toolkit or NVIDIA's {name} wheel, \
+             and put its lib folder on LD_LIBRARY_PATH"
+        ),
+        Problem::Broken(why) => format!("{name} is broken: {why}"),
+    })
+}
+
+/// Opens the file that cudarc will open, by trying its names in its order, and keeps it loaded.
+fn require(
+    kept: &OnceLock<Library>,
+    name: &str,
+    symbols: &str,
+) -> std::result::Result<(), Problem> {
+    if kept.get().is_some() {
+        return Ok(());
+    }
+    let bindings = format!(".{}", cudarc::driver::sys::CUDA_VERSION / 1000);
+    let files = ["", &bindings, ".12", ".11", ".1"].map(|version| format!("lib{name}.so{version}"));
+    let mut broken = None;
+    for file in &files {
+        // SAFETY: NVIDIA's libraries have no initialisers that ask anything of their loader.
+        match unsafe { Library::new(file.as_str()) } {
+            Ok(library) => {
+                // SAFETY: the symbol is looked up, and never used.
+                let lacks = |symbol: &&str| unsafe { library.get::<*const ()>(*symbol) }.is_err();
+                if let Some(symbol) = symbols.split_whitespace().find(lacks) {
+                    return Err(Problem::Broken(format!(
+                        "{file} lacks {symbol}; it may be too old"
+                    )));
+                }
+                kept.get_or_init(|| library);
+                return Ok(());
+            }
+            Err(error) => {
+                let why = error.source().map_or_else(|| error.to_string(), ToString::to_string);
+                // The loader starts with the bare name only when it found no such file. Other
+                // systems have no CUDA at all.
+                if cfg!(target_os = "linux") && !why.starts_with(&format!("{file}: ")) {
+                    broken.get_or_insert(format!("{file} does not load: {why}"));
+                }
+            }
+        }
+    }
+    Err(broken
+        .map_or_else(|| Problem::Absent(format!("tried {}", files.join(", "))), Problem::Broken))
+}

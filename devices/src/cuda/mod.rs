@@ -1,0 +1,22 @@
+//! The CUDA backend, on cudarc's raw bindings.
+//!
+//! cudarc's safe layer adds several driver calls to each launch, and panics when a library or a
+//! symbol is missing. So [`library`] proves that everything is there before the first call, and
+//! the rest uses only entry points that every driver from CUDA 12.0 on exports.
+
+mod backend;
+mod call;
+mod compile;
+mod discover;
+mod kernels;
+mod library;
+mod memory;
+mod staging;
+mod status;
+mod transfer;
+
+pub use backend::{CudaBackend, CudaConfig};
+pub use call::CudaCall;
+pub use compile::compile;
+pub use discover::{Gpu, can_read, gpus};
+pub use kernels::{Dimensions, Function};

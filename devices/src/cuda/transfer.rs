@@ -1,0 +1,184 @@
+//! Copies and fills on a GPU.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::CUstream;
+use fencework_topology::{Route, Space};
+
+use super::backend::{CudaBackend, OwnedEvent, OwnedStream, Stream, retain_context};
+use super::staging::{PIECE_BYTES_MAX, Staging};
+use super::status::driver;
+use crate::{Error, Result, StreamId, Transfer, host};
+
+/// Our own stream on another GPU, for the first leg of a staged copy from it.
+pub(super) struct Outbound {
+    pub stream: OwnedStream,
+    /// Of the source's context: a piece has reached the host.
+    arrived: OwnedEvent,
+    /// Of our context: the copy's waits have passed.
+    cleared: OwnedEvent,
+    context: Arc<CudaContext>,
+}
+
+impl CudaBackend {
+    /// See [`Backend::copy`](crate::Backend::copy).
+    pub(super) unsafe fn start_copy(&mut self, id: StreamId, transfer: Transfer) -> Result<u64> {
+        let Transfer { from: (from_space, from), to: (to_space, to), bytes, route, .. } = transfer;
+        let stream = self.stream(id)?;
+        let raw = stream.owned.0;
+        if let (Space::Gpu(_), Space::Gpu(_), Route::Direct) = (from_space, to_space, route) {
+            // SAFETY: the caller vouches for the ranges, and a direct route for access to both.
+            return unsafe { driver!(cuMemcpyDtoDAsync_v2(to, from, bytes as usize, raw)) }
+                .map(|()| bytes);
+        }
+        // One piece to a call, so that the actor serves its other streams in between.
+        let bytes = bytes.min(PIECE_BYTES_MAX);
+        let Some((pinned, staging)) = stream.stage(bytes)? else { return Ok(0) };
+        let (pinned, length) = (pinned as *mut u8, bytes as usize);
+        // SAFETY: the caller vouches for the ranges, and the piece is ours until a later event.
+        unsafe {
+            match (from_space, to_space) {
+                (Space::Gpu(_), Space::Host) => {
+                    driver!(cuMemcpyDtoHAsync_v2(pinned.cast(), from, length, raw))?;
+                    staging.land_at(to);
+                    return Ok(bytes);
+                }
+                (Space::Gpu(source), _) => {
+                    self.fetch(raw, source, Transfer { bytes, ..transfer }, pinned)?
+                }
+                _ => ptr::copy_nonoverlapping(from as *const u8, pinned, length),
+            }
+            driver!(cuMemcpyHtoDAsync_v2(to, pinned.cast(), length, raw))?;
+        }
+        Ok(bytes)
+    }
+
+    /// Brings a piece from another GPU to the host, in the order of the stream `ours`. Only the
+    /// first piece waits for that stream, so the two legs of later ones overlap.
+    unsafe fn fetch(
+        &mut self,
+        ours: CUstream,
+        source: usize,
+        piece: Transfer,
+        pinned: *mut u8,
+    ) -> Result<()> {
+        let own_context = self.context.cu_ctx();
+        // SAFETY: the handles are live, each event is recorded in its own context, and the caller
+        // vouches for the ranges.
+        unsafe {
+            let outbound = match self.outbound.entry(source) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    let opened = Outbound::open(source);
+                    driver!(cuCtxSetCurrent(own_context))?;
+                    entry.insert(opened.map_err(blame_source)?)
+                }
+            };
+            if !piece.continues {
+                driver!(cuEventRecord(outbound.cleared.0, ours))?;
+            }
+            let first_leg = outbound.download(piece, pinned);
+            driver!(cuCtxSetCurrent(own_context))?;
+            first_leg
+                .and_then(|()| driver!(cuStreamWaitEvent(ours, outbound.arrived.0, 0)))
+                // Our stream does not cover this leg, so it must end before the copy does.
+                .inspect_err(|_| outbound.stream.synchronize())
+                .map_err(blame_source)
+        }
+    }
+}
+
+/// A fault of the source's GPU fails the copy, and leaves ours working.
+fn blame_source(error: Error) -> Error {
+    Error::Call(format!("on the source's GPU, {error}"))
+}
+
+impl Outbound {
+    /// Leaves the source's context current.
+    fn open(source: usize) -> Result<Self> {
+        let cleared = OwnedEvent::new()?;
+        let context = retain_context(source)?;
+        Ok(Self { stream: OwnedStream::new()?, arrived: OwnedEvent::new()?, cleared, context })
+    }
+
+    /// Leaves the source's context current.
+    unsafe fn download(&self, piece: Transfer, pinned: *mut u8) -> Result<()> {
+        // SAFETY: as in `fetch`.
+        unsafe {
+            driver!(cuCtxSetCurrent(self.context.cu_ctx()))?;
+            if !piece.continues {
+                driver!(cuStreamWaitEvent(self.stream.0, self.cleared.0, 0))?;
+            }
+            driver!(cuMemcpyDtoHAsync_v2(
+                pinned.cast(),
+                piece.from.1,
+                piece.bytes as usize,
+                self.stream.0
+            ))?;
+            driver!(cuEventRecord(self.arrived.0, self.stream.0))
+        }
+    }
+}
+
+impl Stream {
+    /// Takes a piece of staging memory, which is allocated on first use.
+    fn stage(&mut self, bytes: u64) -> Result<Option<(u64, &mut Staging)>> {
+        let staging = match &mut self.staging {
+            Some(staging) => staging,
+            unmade => unmade.insert(Staging::new()?),
+        };
+        Ok(staging.take(bytes, self.records + 1).map(|address| (address, staging)))
+    }
+
+    /// See [`Backend::fill`](crate::Backend::fill).
+    pub(super) unsafe fn start_fill(
+        &mut self,
+        at: u64,
+        bytes: u64,
+        pattern: &[u8],
+    ) -> Result<bool> {
+        let (raw, length) = (self.owned.0, bytes as usize);
+        let repeats = |period: usize| {
+            pattern.len().is_multiple_of(period)
+                && at.is_multiple_of(period as u64)
+                && pattern.chunks(period).all(|chunk| chunk == &pattern[..period])
+        };
+        // SAFETY: the caller vouches for the range, and `repeats` for its alignment.
+        unsafe {
+            match *pattern {
+                [a, ..] if repeats(1) => driver!(cuMemsetD8Async(at, a, length, raw))?,
+                [a, b, ..] if repeats(2) => {
+                    driver!(cuMemsetD16Async(at, u16::from_ne_bytes([a, b]), length / 2, raw))?;
+                }
+                [a, b, c, d, ..] if repeats(4) => {
+                    let word = u32::from_ne_bytes([a, b, c, d]);
+                    driver!(cuMemsetD32Async(at, word, length / 4, raw))?;
+                }
+                _ => return self.fill_by_doubling(at, length, pattern),
+            }
+        }
+        Ok(true)
+    }
+
+    /// The driver has no fill for longer patterns: upload a seed, and copy it onto itself.
+    unsafe fn fill_by_doubling(&mut self, at: u64, length: usize, pattern: &[u8]) -> Result<bool> {
+        const SEED_BYTES: usize = 64 << 10;
+        let raw = self.owned.0;
+        let mut filled = SEED_BYTES.next_multiple_of(pattern.len()).min(length);
+        let Some((pinned, _)) = self.stage(filled as u64)? else { return Ok(false) };
+        // SAFETY: the piece is ours until a later event, and each copy stays within the range.
+        unsafe {
+            host::repeat(pattern, slice::from_raw_parts_mut(pinned as *mut u8, filled));
+            driver!(cuMemcpyHtoDAsync_v2(at, pinned as *const _, filled, raw))?;
+            while filled < length {
+                let step = filled.min(length - filled);
+                driver!(cuMemcpyDtoDAsync_v2(at + filled as u64, at, step, raw))?;
+                filled += step;
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,13 @@
+//! The backends of fencework, behind one contract.
+//!
+//! A backend is thin and unsafe. It does what it is told on the thread that owns it, and decides
+//! nothing: ordering, validation and memory policy belong to the `fencework` crate above it.
+
+mod contract;
+pub mod cuda;
+mod error;
+pub mod host;
+pub mod sim;
+
+pub use contract::{Backend, Event, STREAMS_MAX, StreamId, Streams, Transfer};
+pub use error::{Error, Result};

@@ -1,0 +1,111 @@
+//! What hardware there is: devices, the links between them and the route that a copy takes.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+/// The memory in which a device keeps its buffers. Several devices may share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Space {
+    /// The process's ordinary memory.
+    Host,
+    /// The memory of the GPU with this CUDA ordinal.
+    Gpu(usize),
+}
+
+/// One device of a [`Topology`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The hardware's name, such as `NVIDIA H100 80GB HBM3`.
+    pub name: String,
+    /// Where its buffers live.
+    pub space: Space,
+    /// The size of that memory, which other devices and processes may share.
+    pub memory_bytes: u64,
+}
+
+impl DeviceInfo {
+    /// Describes a device.
+    pub fn new(name: impl Into<String>, space: Space, memory_bytes: u64) -> Self {
+        Self { name: name.into(), space, memory_bytes }
+    }
+}
+
+/// How bytes get from one device to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// The destination reads the source's memory in one step.
+    Direct,
+    /// The bytes pass through pinned host memory, in pieces.
+    Staged,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Direct => "direct",
+            Self::Staged => "staged",
+        })
+    }
+}
+
+/// The devices of a runtime, in the order of their indices, and their links.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Topology {
+    devices: Vec<DeviceInfo>,
+    links: BTreeSet<(usize, usize)>,
+}
+
+impl Topology {
+    /// Adds a device with no links, and returns its index.
+    pub fn add_device(&mut self, device: DeviceInfo) -> usize {
+        self.devices.push(device);
+        self.devices.len() - 1
+    }
+
+    /// States that device `to` can read the memory of device `from`. A link has one direction.
+    ///
+    /// # Panics
+    /// If either is not a device of this topology.
+    pub fn add_link(&mut self, from: usize, to: usize) {
+        assert!(from.max(to) < self.devices.len(), "link {from} to {to} names an unknown device");
+        self.links.insert((from, to));
+    }
+
+    /// The devices, by index.
+    pub fn devices(&self) -> &[DeviceInfo] {
+        &self.devices
+    }
+
+    /// The route of a copy from device `from` to device `to`.
+    ///
+    /// # Panics
+    /// If either is not a device of this topology.
+    pub fn route(&self, from: usize, to: usize) -> Route {
+        let on_host = [from, to].map(|index| self.devices[index].space == Space::Host);
+        if from == to || on_host == [true, true] || self.links.contains(&(from, to)) {
+            Route::Direct
+        } else {
+            Route::Staged
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_linked_gpus_and_host_devices_copy_directly() {
+        let mut topology = Topology::default();
+        for space in [Space::Gpu(0), Space::Gpu(1), Space::Host, Space::Host] {
+            topology.add_device(DeviceInfo::new("device", space, 1));
+        }
+        topology.add_link(0, 1);
+        let routes = [(0, 0), (0, 1), (2, 3), (1, 0), (0, 2)].map(|(a, b)| topology.route(a, b));
+        use Route::{Direct, Staged};
+        assert_eq!(routes, [Direct, Direct, Direct, Staged, Staged]);
+    }
+}
