@@ -1,0 +1,328 @@
+//! The actor's end of one stream's lane: issuing its operations in order, and completing them.
+//!
+//! An operation is *issued* when the backend has been given it, *finished* when the device has
+//! done it, and *completed* when that is published. On the host the three are one moment.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use fencework_devices::StreamId;
+
+use super::scheduler::{Context, guarded};
+use super::waits::{self, Blocker, Waiter};
+use crate::error::Site;
+use crate::fence::Watch;
+use crate::mailbox::{Arrival, Operation, Reader};
+use crate::timeline::{Events, Timeline, TimelineRef};
+use crate::work::{Addresses, End, Issue, Progress};
+use crate::{Error, Result};
+
+/// A launch blocks when the driver's queue is full, which is reported to be near 1,000 entries.
+const IN_FLIGHT_MAX: u64 = 512;
+/// Kernels between two events, at most. A waiter is never tied to more later work than this.
+const UNMARKED_MAX: u64 = 32;
+/// Operations between two polls, at most, while there is more to issue and nobody waits.
+const UNPOLLED_MAX: u64 = 128;
+
+pub(super) struct Lane {
+    timeline: Arc<Timeline>,
+    reader: Reader,
+    stream: StreamId,
+    marks_each: bool,
+    waiter: Waiter,
+    blocker: Option<Blocker>,
+    /// The values up to which operations have an event, are finished, and are completed.
+    marked: u64,
+    finished: u64,
+    completed: u64,
+    /// Events that are not known to be complete.
+    marks_pending: usize,
+    /// The latest value that someone waits for, and how far the lane had issued at its last poll.
+    demanded: u64,
+    polled: u64,
+    is_starved: bool,
+    waker: Waker,
+    watch: Watch,
+    /// Whether anything has happened since the last rest.
+    pub has_moved: bool,
+    /// Whether the bell will ring when the lane can issue again.
+    pub is_armed: bool,
+    pub is_watched: bool,
+}
+
+impl Lane {
+    pub fn new(arrival: Arrival, waker: Waker) -> Self {
+        let Arrival { timeline, reader, stream, marks_each } = arrival;
+        Self {
+            // SAFETY: the lane holds the timeline.
+            waiter: Waiter::new(unsafe { TimelineRef::new(&timeline) }, stream),
+            timeline,
+            reader,
+            stream,
+            marks_each,
+            blocker: None,
+            marked: 0,
+            finished: 0,
+            completed: 0,
+            marks_pending: 0,
+            demanded: 0,
+            polled: 0,
+            is_starved: false,
+            waker,
+            watch: Watch::default(),
+            has_moved: false,
+            is_armed: true,
+            is_watched: false,
+        }
+    }
+
+    #[inline]
+    fn issued(&self) -> u64 {
+        self.reader.taken()
+    }
+
+    /// Whether the lane waits for its device, which must be polled.
+    pub fn is_in_flight(&self) -> bool {
+        self.completed < self.issued() || self.marks_pending > 0 || self.is_starved
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.blocker.is_some()
+    }
+
+    /// Issues up to `budget` operations, completes what it can, and returns how many steps that was.
+    #[inline]
+    pub fn advance(&mut self, context: &mut Context, budget: u64) -> u64 {
+        let mut steps = 0;
+        if self.blocker.as_ref().is_none_or(Blocker::is_gone) {
+            self.blocker = None;
+            self.reader.refresh();
+            while steps < budget && self.issue_next(context) {
+                steps += 1;
+            }
+        }
+        if self.timeline.events.is_some() {
+            steps += self.follow_device(context, steps == 0);
+        }
+        if steps > 0 {
+            (self.has_moved, self.is_armed) = (true, false);
+        }
+        steps
+    }
+
+    /// Whether it issued something.
+    #[inline]
+    fn issue_next(&mut self, context: &mut Context) -> bool {
+        let Some(record) = self.reader.peek() else { return false };
+        // SAFETY: this lane holds only operations, and this one has not completed.
+        let operation = unsafe { Operation::at(record) };
+        let is_deferred = self.timeline.events.is_some();
+        if is_deferred && self.issued() - self.completed >= IN_FLIGHT_MAX {
+            return false;
+        }
+        let streams =
+            if is_deferred && context.lost.is_none() { context.backend.streams() } else { None };
+        self.waiter.has_unmarked_work = self.marked < self.issued();
+        if let Err(blocker) = self.waiter.pass(&operation, streams) {
+            (self.blocker, self.is_armed) = (Some(blocker), false);
+            return false;
+        }
+        let outcome = self.run(&operation, context);
+        self.is_starved = matches!(outcome, Ok(Progress::Starved));
+        match outcome {
+            Ok(Progress::Done) => {}
+            Ok(Progress::Partial) => {
+                self.mark(context);
+                return true;
+            }
+            Ok(Progress::Starved) => {
+                self.mark_rest(context);
+                return false;
+            }
+            Err(error) => self.timeline.fail(self.issued() + 1, self.issued() + 1, error),
+        }
+        self.waiter.advance();
+        // SAFETY: `peek` returned it.
+        unsafe { self.reader.take() };
+        if !is_deferred {
+            self.complete(operation, context);
+        } else if self.marks_each
+            || self.issued() - self.marked >= UNMARKED_MAX
+            || self.take_demands()
+        {
+            self.mark(context);
+        }
+        true
+    }
+
+    /// Hands the work to the backend, unless it is to be skipped. Its waits have been passed.
+    #[inline]
+    fn run(&self, operation: &Operation<'_>, context: &mut Context) -> Result<Progress> {
+        if let Some(cause) = waits::failed_input(operation).or_else(|| context.lost.clone()) {
+            return Err(cause);
+        }
+        // SAFETY: a placement precedes every use, and the free waits for this operation.
+        let mut placements = operation
+            .accesses
+            .iter()
+            .flat_map(|access| access.slot)
+            .map(|slot| unsafe { slot.get() });
+        let outcome = match placements.find_map(|placement| placement.failure.as_ref()) {
+            Some(cause) => Err(cause.within("a buffer got no memory")),
+            None => {
+                // SAFETY: as above, and none has failed.
+                let arguments = unsafe { Addresses::new(operation.accesses) };
+                let Context { backend, fault, .. } = context;
+                let mut issue =
+                    Issue { backend: &mut **backend, stream: self.stream, arguments, fault };
+                guarded(|| operation.issue(&mut issue))
+            }
+        };
+        outcome.map_err(|error| {
+            context.blame(&error, operation.header().name, operation.header().site)
+        })
+    }
+
+    /// Publishes the oldest operation, which has finished, and whose waits have completed.
+    #[inline]
+    fn complete(&mut self, operation: Operation<'_>, context: &Context) {
+        let value = self.completed + 1;
+        if operation.needs_finish() {
+            self.finish(operation, value, context);
+        }
+        // SAFETY: it was taken, and is not used again.
+        unsafe {
+            self.reader.oldest();
+            self.reader.release();
+        }
+        self.completed = value;
+        self.timeline.completed.advance(value);
+    }
+
+    fn finish(&self, operation: Operation<'_>, value: u64, context: &Context) {
+        let (name, site) = (operation.header().name, operation.header().site);
+        let failure = self.timeline.failure(value, value);
+        let end = End { failure: failure.as_ref(), site, helper: &context.helper };
+        // SAFETY: `complete` only releases the record after this.
+        if let (Err(error), None) = (guarded(|| unsafe { operation.finish(&end) }), &failure) {
+            self.timeline.fail(value, value, context.blame(&error, name, site));
+        }
+    }
+
+    fn events(&self) -> &Events {
+        self.timeline.events.as_ref().expect("only a lane with events marks and polls")
+    }
+
+    fn take_demands(&mut self) -> bool {
+        let is_demanded = self.events().take_demands(self.marked, self.issued());
+        if is_demanded {
+            self.demanded = self.issued();
+        }
+        is_demanded
+    }
+
+    /// Records an event after all that has been issued.
+    fn mark(&mut self, context: &mut Context) {
+        self.take_demands();
+        if let Some(event) = context.with_streams(|streams| streams.record(self.stream)) {
+            self.events().push(self.issued(), event);
+            self.marks_pending += 1;
+            self.marked = self.issued();
+        }
+    }
+
+    fn mark_rest(&mut self, context: &mut Context) {
+        if self.timeline.events.is_some() && self.marked < self.issued() {
+            self.mark(context);
+        }
+    }
+
+    /// Learns what the device has finished, completes it, and returns how many steps that was.
+    fn follow_device(&mut self, context: &mut Context, is_idle: bool) -> u64 {
+        let mut steps = 0;
+        // A held lane will issue nothing for now, so what it has issued should not wait for more.
+        if self.marked < self.issued() && (self.take_demands() || self.is_held()) {
+            self.mark(context);
+        }
+        let is_awaited = self.marks_each || self.demanded > self.finished;
+        if is_idle || is_awaited || self.issued() - self.polled >= UNPOLLED_MAX {
+            self.polled = self.issued();
+            while self.marks_pending > 0
+                && let Some((value, event)) = self.events().covering(0)
+                && context.with_streams(|streams| streams.query(&event)) == Some(true)
+            {
+                self.events().pop();
+                context.with_streams(|streams| Ok(streams.recycle(event)));
+                (self.finished, self.marks_pending, steps) =
+                    (value, self.marks_pending - 1, steps + 1);
+            }
+        }
+        if context.lost.is_some() {
+            (self.marked, self.finished, self.is_starved) = (self.issued(), self.issued(), false);
+        }
+        // SAFETY: a device only completes operations of its own lanes, which it holds.
+        let own = unsafe { TimelineRef::new(&self.timeline) };
+        while self.completed < self.finished {
+            // SAFETY: it has been issued, and has not completed.
+            let operation = unsafe { Operation::at(self.reader.oldest()) };
+            // SAFETY: as above.
+            if !unsafe { waits::are_complete(&operation, own) } {
+                break;
+            }
+            // An input may have failed since this was issued.
+            let value = self.completed + 1;
+            if let Some(cause) = waits::failed_input(&operation) {
+                self.fail_once(value, cause);
+            }
+            self.complete(operation, context);
+            steps += 1;
+        }
+        steps
+    }
+
+    fn fail_once(&self, value: u64, cause: Error) {
+        if self.timeline.failure(value, value).is_none() {
+            self.timeline.fail(value, value, cause);
+        }
+    }
+
+    /// The name and the line of each operation that was on the device when it faulted.
+    pub fn unfinished(&self) -> impl Iterator<Item = (&'static str, Site)> {
+        let skipped = self.finished.saturating_sub(self.completed) as usize;
+        // SAFETY: these have been taken, and have not completed.
+        let records = unsafe { self.reader.unreleased(self.issued() - self.completed) };
+        // SAFETY: as above.
+        let headers = records.skip(skipped).map(|record| unsafe { Operation::at(record) }.header());
+        headers.map(|header| (header.name, header.site))
+    }
+
+    /// The device has stopped for good: fails all that it had not finished.
+    pub fn lose(&mut self, cause: &Error) {
+        if let Some(events) = &self.timeline.events {
+            (self.finished + 1..=self.issued())
+                .for_each(|value| self.fail_once(value, cause.clone()));
+            events.abandon();
+        }
+        (self.marks_pending, self.is_starved) = (0, false);
+    }
+
+    /// The lane has been quiet for a while: arranges for the bell to ring when it can issue again.
+    pub fn arm(&mut self, context: &mut Context, park: impl FnOnce(u64) -> bool) {
+        self.mark_rest(context);
+        if self.is_armed {
+            return;
+        }
+        self.reader.refresh();
+        let has_head = self.reader.peek().is_some();
+        self.is_armed = match &self.blocker {
+            Some(blocker) => {
+                self.watch = blocker.watch(&self.waker);
+                !blocker.is_gone()
+            }
+            // A head that is not held waits for the device, or for its turn.
+            None if has_head => self.is_starved || self.issued() - self.completed >= IN_FLIGHT_MAX,
+            None => park(self.issued()),
+        };
+    }
+}

@@ -1,0 +1,202 @@
+//! One device's decisions, as a state machine that is given turns.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::Waker;
+
+use fencework_devices::{Backend, Streams};
+
+use super::lane::Lane;
+use super::memory::MemoryLane;
+use crate::error::Site;
+use crate::ledger::DeviceState;
+use crate::mailbox::{LaneWaker, MEMORY_LANE, Mail};
+use crate::runtime::{Core, Helper};
+use crate::{Error, ErrorKind, Result};
+
+/// A lost device's error names at most this many of the operations that may have caused it.
+const SUSPECTS_MAX: usize = 8;
+
+/// What lanes share.
+pub(super) struct Context {
+    pub backend: Box<dyn Backend>,
+    pub helper: Helper,
+    index: usize,
+    /// Something has gone wrong after which the device's progress cannot be known.
+    pub fault: Option<Error>,
+    /// The device has been stopped, and fails all its work with this.
+    pub lost: Option<Error>,
+}
+
+impl Context {
+    /// Makes an ordering call. If one fails, the device is lost.
+    pub fn with_streams<T>(
+        &mut self,
+        call: impl FnOnce(&mut dyn Streams) -> fencework_devices::Result<T>,
+    ) -> Option<T> {
+        if self.fault.is_some() {
+            return None;
+        }
+        let streams = self.backend.streams()?;
+        guarded(|| call(streams).map_err(Error::from_backend))
+            .map_err(|error| self.fault = Some(error))
+            .ok()
+    }
+
+    #[cold]
+    pub fn blame(&self, error: &Error, name: &str, site: Site) -> Error {
+        error.within(format_args!("`{name}` on device {}", self.index)).or_at(site)
+    }
+}
+
+/// Runs a user's or a vendor's code, and makes an error of its panic.
+#[inline]
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(payload)))
+}
+
+/// What a turn did.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Turn {
+    pub steps: u64,
+    /// Whether some lane waits for another, or has more to issue.
+    pub is_pressed: bool,
+}
+
+/// What the actor may do after a rest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rest {
+    /// Go on taking turns.
+    Busy,
+    /// Only the device can make progress, and the bell rings for anything else.
+    Polling,
+    /// The bell rings for anything at all.
+    Idle,
+}
+
+pub(crate) struct Scheduler {
+    context: Context,
+    memory: MemoryLane,
+    memory_has_moved: bool,
+    /// By index, less one.
+    lanes: Vec<Lane>,
+    /// The lanes that turns look at. The others are empty or held, and will be rung.
+    watched: Vec<usize>,
+    mail: Mail,
+    pub device: Arc<DeviceState>,
+    /// Keeps alive the timelines and slots of all devices, which our messages point to.
+    _core: Arc<Core>,
+}
+
+impl Scheduler {
+    pub fn new(core: &Arc<Core>, index: usize, backend: Box<dyn Backend>) -> Self {
+        let device = Arc::clone(&core.devices[index]);
+        let mut mail = device.bell.first_mail();
+        Self {
+            memory: MemoryLane::new(mail.arrivals.remove(MEMORY_LANE), &*backend, &device.pool),
+            context: Context {
+                backend,
+                helper: core.helper.clone(),
+                index,
+                fault: None,
+                lost: None,
+            },
+            memory_has_moved: false,
+            lanes: Vec::new(),
+            watched: Vec::new(),
+            mail,
+            device,
+            _core: Arc::clone(core),
+        }
+        .with_mail_read()
+    }
+
+    fn with_mail_read(mut self) -> Self {
+        self.read_mail();
+        self
+    }
+
+    /// Serves the pool, then gives each watched lane up to `budget` operations.
+    #[inline]
+    pub fn turn(&mut self, budget: u64) -> Turn {
+        if self.device.bell.collect(&mut self.mail) {
+            self.read_mail();
+        }
+        let served = self.memory.serve(&mut *self.context.backend, &self.device.pool);
+        self.memory_has_moved |= served > 0;
+        let mut turn = Turn { steps: served, is_pressed: false };
+        for &index in &self.watched {
+            let lane = &mut self.lanes[index];
+            let steps = lane.advance(&mut self.context, budget);
+            turn.steps += steps;
+            turn.is_pressed |= steps >= budget || lane.is_held();
+        }
+        if self.context.fault.is_some() && self.context.lost.is_none() {
+            self.lose_device();
+        }
+        turn
+    }
+
+    fn read_mail(&mut self) {
+        for arrival in self.mail.arrivals.drain(..) {
+            let waker =
+                LaneWaker { bell: Arc::clone(&self.device.bell), lane: self.lanes.len() + 1 };
+            let mut lane = Lane::new(arrival, Waker::from(Arc::new(waker)));
+            self.context.lost.iter().for_each(|cause| lane.lose(cause));
+            self.lanes.push(lane);
+        }
+        for index in self.mail.rung.drain(..).filter_map(|lane| lane.checked_sub(1)) {
+            let lane = &mut self.lanes[index];
+            (lane.is_armed, lane.has_moved) = (false, true);
+            if !std::mem::replace(&mut lane.is_watched, true) {
+                self.watched.push(index);
+            }
+        }
+    }
+
+    /// Stops watching the lanes that have not moved since the last rest.
+    pub fn rest(&mut self) -> Rest {
+        let (mut is_busy, device) = (std::mem::take(&mut self.memory_has_moved), &self.device);
+        self.watched.retain(|&index| {
+            let lane = &mut self.lanes[index];
+            if !std::mem::take(&mut lane.has_moved) {
+                lane.arm(&mut self.context, |taken| device.park(index + 1, taken));
+            }
+            is_busy |= !lane.is_armed;
+            lane.is_watched = !lane.is_armed || lane.is_in_flight();
+            lane.is_watched
+        });
+        if is_busy || !device.park(MEMORY_LANE, self.memory.reader.taken()) {
+            Rest::Busy
+        } else if self.watched.is_empty() {
+            Rest::Idle
+        } else {
+            Rest::Polling
+        }
+    }
+
+    /// A fault surfaces in some later call, so any operation that was on the device may be its cause.
+    #[cold]
+    fn lose_device(&mut self) {
+        let Some(fault) = &self.context.fault else { return };
+        let mut suspects = Vec::new();
+        for (name, site) in self.lanes.iter().flat_map(Lane::unfinished) {
+            let suspect = format!("`{name}` at {site}");
+            if suspects.len() < SUSPECTS_MAX && !suspects.contains(&suspect) {
+                suspects.push(suspect);
+            }
+        }
+        suspects.push("other work on the same GPU".into());
+        let (index, suspects) = (self.context.index, suspects.join(", or "));
+        let cause = Error::new(
+            ErrorKind::DeviceLost,
+            format_args!("device {index} is lost: {fault}; the cause is {suspects}"),
+        );
+        tracing::error!("{cause}");
+        if let Some(streams) = self.context.backend.streams() {
+            _ = guarded(|| Ok(streams.quiesce()));
+        }
+        self.lanes.iter_mut().for_each(|lane| lane.lose(&cause));
+        self.context.lost = Some(cause);
+    }
+}

@@ -1,0 +1,119 @@
+//! The actix actor around a [`Scheduler`]: its thread, its clock and its sleep.
+
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message};
+
+use super::Scheduler;
+use super::scheduler::Rest;
+use crate::home;
+use crate::pacing::{self, LINGER, Spinner};
+
+/// A lane's share of one turn, at most. It shrinks while operations are long, so that a lane of
+/// slow host kernels does not keep transfers and allocations waiting.
+const BUDGET_MAX: u64 = 64;
+/// Steps between two looks at the clock, while there is work.
+const STEPS_UNTIMED: u64 = 64;
+/// After a batch that emptied its lane, the caller is probably still writing. Each look at the lane
+/// then costs the caller a cache miss, so the actor lets the next batch gather.
+const GATHER_SPINS: u32 = 40;
+/// Between two polls of a GPU that has long been busy. It bounds what a waiter loses.
+const DOZE_MAX: Duration = Duration::from_micros(200);
+/// How long a handler keeps the thread from actix, while it only polls.
+const HANDLER_TIME: Duration = Duration::from_millis(10);
+
+pub(crate) struct DeviceActor {
+    /// `None` once stopped, or if the device did not open.
+    scheduler: Option<Scheduler>,
+    budget: u64,
+    /// When work last moved.
+    moved_at: Instant,
+}
+
+/// The bell has rung while the actor was asleep.
+struct Wake;
+
+/// Closes the device. All work on every device has completed.
+pub(crate) struct Stop(pub std::sync::mpsc::Sender<()>);
+
+impl DeviceActor {
+    pub fn new(scheduler: Option<Scheduler>, context: &mut Context<Self>) -> Self {
+        if let Some(scheduler) = &scheduler {
+            let address = context.address();
+            scheduler.device.bell.connect(move || address.do_send(Wake));
+        }
+        Self { scheduler, budget: 1, moved_at: Instant::now() }
+    }
+
+    /// Takes turns until the actor may sleep (`true`), or should let actix run (`false`).
+    fn run(&mut self) -> bool {
+        let Some(scheduler) = &mut self.scheduler else { return true };
+        let started = Instant::now();
+        let (mut rested_at, mut timed_at, mut untimed) = (started, started, 0);
+        let mut spinner = Spinner::default();
+        let mut rest = Rest::Busy;
+        loop {
+            let turn = scheduler.turn(self.budget);
+            let now = if turn.steps > 0 {
+                (spinner, rest) = (Spinner::default(), Rest::Busy);
+                untimed += turn.steps;
+                if turn.steps > 1 && !turn.is_pressed {
+                    pacing::spin(GATHER_SPINS);
+                }
+                (untimed >= STEPS_UNTIMED.min(self.budget)).then(Instant::now)
+            } else if rest == Rest::Polling {
+                scheduler.device.bell.doze((self.moved_at.elapsed() / 8).min(DOZE_MAX));
+                Some(Instant::now())
+            } else {
+                spinner.pause(0)
+            };
+            let Some(now) = now else { continue };
+            if untimed > 0 {
+                let affordable = LINGER.as_nanos() as u64 * untimed
+                    / ((now - timed_at).as_nanos() as u64).max(1);
+                (self.budget, self.moved_at) = (affordable.clamp(1, BUDGET_MAX), now);
+            }
+            (timed_at, untimed) = (now, 0);
+            if now - rested_at >= LINGER || rest != Rest::Busy {
+                (rest, rested_at) = (scheduler.rest(), now);
+                match rest {
+                    Rest::Idle if scheduler.device.bell.try_sleep() => return true,
+                    Rest::Polling if now - started > HANDLER_TIME => return false,
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+impl Actor for DeviceActor {
+    type Context = Context<Self>;
+}
+
+impl Message for Wake {
+    type Result = ();
+}
+
+impl Handler<Wake> for DeviceActor {
+    type Result = ();
+
+    fn handle(&mut self, _: Wake, context: &mut Context<Self>) {
+        if !home::as_actor(|| self.run()) {
+            context.notify(Wake);
+        }
+    }
+}
+
+impl Message for Stop {
+    type Result = ();
+}
+
+impl Handler<Stop> for DeviceActor {
+    type Result = ();
+
+    fn handle(&mut self, Stop(stopped): Stop, context: &mut Context<Self>) {
+        self.scheduler = None;
+        context.stop();
+        drop(stopped);
+    }
+}

@@ -1,0 +1,172 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use fencework_topology::DeviceInfo;
+
+use crate::launch::KernelCache;
+use crate::ledger::DeviceState;
+use crate::runtime::Owner;
+use crate::{Buffer, Element, Fence, MemoryStats, Queue, Result, Stream, View};
+
+/// One for each device, shared by all that refers to it. It keeps the runtime running.
+pub(crate) struct DeviceHandle {
+    pub state: Arc<DeviceState>,
+    /// The compute capability, if the device runs CUDA kernels.
+    pub architecture: Option<u32>,
+    pub kernels: KernelCache,
+    pub owner: Arc<Owner>,
+}
+
+impl DeviceHandle {
+    /// Drops a handle without blocking, even if it is the runtime's last.
+    #[inline]
+    pub fn drop_promptly(this: Arc<Self>) {
+        if let Some(owner) = Arc::into_inner(this).and_then(|handle| Arc::into_inner(handle.owner))
+        {
+            owner.stops_in_background.get_or_init(|| ());
+        }
+    }
+}
+
+/// What runs a device's work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The CPU, through kernels' host bodies.
+    Host,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Host => "host",
+            Self::Cuda => "cuda",
+        })
+    }
+}
+
+/// A GPU, a share of one, or a host device: a pool of memory and a set of streams.
+///
+/// It dereferences to its own [`Queue`], which has the operations. That queue puts kernels on the
+/// device's compute stream and transfers on its copy streams, so the two overlap.
+#[derive(Clone)]
+pub struct Device(Queue);
+
+impl Device {
+    pub(crate) fn new(owner: &Arc<Owner>, index: usize) -> Self {
+        let (state, architecture) =
+            (Arc::clone(&owner.core.devices[index]), owner.core.architectures[index]);
+        let (kernels, owner) = (KernelCache::default(), Arc::clone(owner));
+        Self::from_handle(Arc::new(DeviceHandle { state, architecture, kernels, owner }))
+    }
+
+    pub(crate) fn from_handle(handle: Arc<DeviceHandle>) -> Self {
+        Self(Queue::new(handle))
+    }
+
+    /// Its index in the runtime.
+    pub fn index(&self) -> usize {
+        self.handle.state.index
+    }
+
+    /// The hardware behind it.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.handle.owner.core.topology.devices()[self.index()]
+    }
+
+    /// How much memory it has and uses. This waits for no work.
+    pub fn memory(&self) -> MemoryStats {
+        self.handle.state.memory()
+    }
+
+    /// A further stream. Its operations run in order, and may overlap those of other streams.
+    ///
+    /// # Errors
+    /// If the runtime has shut down.
+    #[track_caller]
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::open(&self.handle)
+    }
+}
+
+/// Operations that make a buffer.
+impl Queue {
+    /// An unwritten buffer of `len` elements. This queues no work, and belongs to no stream. An
+    /// operation that reads a part which nothing has written is refused.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if it does not fit beside the live buffers.
+    /// Dropped buffers do not count, even while their work is still running.
+    #[inline]
+    #[track_caller]
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::new(&self.handle, len)
+    }
+
+    /// A buffer of `len` zeros.
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc) and [`fill`](Self::fill).
+    #[track_caller]
+    pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        self.full(T::zeroed(), len)
+    }
+
+    /// A buffer of `len` copies of `value`.
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc) and [`fill`](Self::fill).
+    #[track_caller]
+    pub fn full<T: Element>(&self, value: T, len: usize) -> Result<Buffer<T>> {
+        let mut buffer = self.alloc(len)?;
+        self.fill(value, &mut buffer).map(|_: Fence| buffer)
+    }
+
+    /// A buffer that holds `data`. A `Vec` moves in, and a slice is copied by this call.
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc) and [`write`](Self::write).
+    #[track_caller]
+    pub fn upload<'a, T: Element>(&self, data: impl Into<Cow<'a, [T]>>) -> Result<Buffer<T>> {
+        let data = data.into();
+        let mut buffer = self.alloc(data.len())?;
+        self.write(data, &mut buffer).map(|_: Fence| buffer)
+    }
+
+    /// A buffer on this device that holds a copy of `source`, which may be on any device.
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc) and [`copy`](Self::copy).
+    #[track_caller]
+    pub fn fetch<T: Element>(&self, source: &View<T>) -> Result<Buffer<T>> {
+        let mut buffer = self.alloc(source.len())?;
+        self.copy(source, &mut buffer).map(|_: Fence| buffer)
+    }
+}
+
+impl Deref for Device {
+    type Target = Queue;
+
+    #[inline]
+    fn deref(&self) -> &Queue {
+        &self.0
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.handle, &other.handle)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {})", self.index(), self.info().name)
+    }
+}

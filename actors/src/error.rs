@@ -1,0 +1,196 @@
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// The result of a call to fencework.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any error, as closures return it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The line of the user's program that made a call.
+pub(crate) type Site = &'static Location<'static>;
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is on another device, or belongs to another runtime.
+    WrongDevice,
+    /// A range or an index is out of bounds.
+    OutOfBounds,
+    /// Two lengths that must be equal are not.
+    LengthMismatch,
+    /// An operation would read memory that nothing has written.
+    Unwritten,
+    /// Another misuse, which the message names.
+    InvalidUse,
+    /// The device has no room for a buffer.
+    OutOfMemory,
+    /// The kernel or closure has no body for this device's backend.
+    Unsupported,
+    /// CUDA C does not compile, or a module does not load.
+    Compile,
+    /// There is no GPU, or the driver or a library is missing or broken.
+    Unavailable,
+    /// A driver call failed. The device goes on working.
+    Driver,
+    /// The device has faulted, and fails all its work from now on.
+    DeviceLost,
+    /// A host body, a closure or a destructor panicked.
+    Panic,
+    /// The user's own code returned an error or failed a semaphore.
+    User,
+    /// A semaphore was dropped before it reached the value that is awaited.
+    Abandoned,
+    /// The time given to a wait ran out. The work goes on.
+    Timeout,
+    /// The call cannot go on until someone signals a semaphore. The work stays queued.
+    Stalled,
+    /// The runtime has shut down.
+    ShutDown,
+    /// The handle was made before a `fork`, and this is the child.
+    Forked,
+}
+
+/// What went wrong, and at which line of the program.
+///
+/// All that depends on a failed operation fails with that operation's error, so the error names
+/// the first cause. Clones are cheap.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    site: Option<Site>,
+    cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    /// Whether the user has been given this error. Shutdown reports those that were not.
+    seen: AtomicBool,
+}
+
+impl Error {
+    /// Wraps the user's own error, so that it can leave an invocation.
+    #[track_caller]
+    pub fn user(cause: impl Into<BoxError>) -> Self {
+        Self::from_boxed(cause.into()).or_at(Location::caller())
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The line that made the call, or that submitted the operation which failed first.
+    pub fn site(&self) -> Option<&'static Location<'static>> {
+        self.0.site
+    }
+
+    /// The user's own error, if that is what failed. It can be downcast.
+    pub fn user_error(&self) -> Option<&(dyn std::error::Error + Send + Sync + 'static)> {
+        self.0.cause.as_deref()
+    }
+
+    /// An error that has no line yet.
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let (message, seen) = (message.to_string(), AtomicBool::new(false));
+        Self(Arc::new(Details { kind, message, site: None, cause: None, seen }))
+    }
+
+    /// An error at the line that called into the library.
+    #[cold]
+    #[track_caller]
+    pub(crate) fn here(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::new(kind, message).or_at(Location::caller())
+    }
+
+    /// Our own errors keep their kind when they pass through a user's closure.
+    #[cold]
+    pub(crate) fn from_boxed(cause: BoxError) -> Self {
+        let cause = match cause.downcast::<Self>() {
+            Ok(ours) => return *ours,
+            Err(cause) => cause,
+        };
+        match cause.downcast::<fencework_devices::Error>() {
+            Ok(backend) => Self::from_backend(*backend),
+            Err(cause) => {
+                Self::new(ErrorKind::User, &cause).edited(|new| new.cause = Some(cause.into()))
+            }
+        }
+    }
+
+    #[cold]
+    pub(crate) fn from_backend(error: fencework_devices::Error) -> Self {
+        use fencework_devices::Error as Backend;
+        let kind = match error {
+            Backend::NoGpu(_) | Backend::Unavailable(_) => ErrorKind::Unavailable,
+            Backend::OutOfMemory(_) => ErrorKind::OutOfMemory,
+            Backend::Compile(_) => ErrorKind::Compile,
+            Backend::Call(_) => ErrorKind::Driver,
+            Backend::Lost(_) => ErrorKind::DeviceLost,
+        };
+        Self::new(kind, error)
+    }
+
+    #[cold]
+    pub(crate) fn from_panic(payload: Box<dyn std::any::Any + Send>) -> Self {
+        let text = payload.downcast_ref::<&str>().copied();
+        let text = text.or(payload.downcast_ref::<String>().map(String::as_str));
+        Self::new(ErrorKind::Panic, format_args!("panicked: {}", text.unwrap_or("with no message")))
+    }
+
+    /// A new, unseen error with `context` before the message.
+    #[cold]
+    pub(crate) fn within(&self, context: impl fmt::Display) -> Self {
+        self.edited(|new| new.message = format!("{context}: {}", new.message))
+    }
+
+    /// A new, unseen error that has a line.
+    #[cold]
+    pub(crate) fn or_at(&self, site: Site) -> Self {
+        self.edited(|new| new.site = new.site.or(Some(site)))
+    }
+
+    fn edited(&self, edit: impl FnOnce(&mut Details)) -> Self {
+        let Details { kind, message, site, cause, .. } = &*self.0;
+        let (message, cause, seen) = (message.clone(), cause.clone(), AtomicBool::new(false));
+        let mut details = Details { kind: *kind, message, site: *site, cause, seen };
+        edit(&mut details);
+        Self(Arc::new(details))
+    }
+
+    pub(crate) fn mark_seen(&self) {
+        self.0.seen.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_seen(&self) -> bool {
+        self.0.seen.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        self.0.site.map_or(Ok(()), |site| write!(f, " (at {site})"))
+    }
+}
+
+/// As readable as `Display`, since `main` and `unwrap` print this one.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.0.kind)
+    }
+}
+
+impl std::error::Error for Error {
+    /// The message already holds the user's error, so the chain goes on from that one's source.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.cause.as_ref()?.source()
+    }
+}

@@ -1,0 +1,284 @@
+//! The user's view of timelines.
+
+mod combine;
+mod future;
+mod waiting;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use combine::{Combined, Rule};
+pub use future::FenceFuture;
+pub(crate) use waiting::Watch;
+
+use crate::home::Home;
+use crate::timeline::{Gate, GateSet, Timeline};
+use crate::{Error, ErrorKind, Result};
+
+/// The outcome of an operation, of several, or of a semaphore's reaching a value.
+///
+/// Every fence resolves, once and for good: with success, or with the first cause of failure. It
+/// may be waited for, awaited, polled, passed to [`after`](crate::Queue::after) or ignored.
+/// Dropping one cancels nothing. The default fence has already succeeded.
+///
+/// ```
+/// # use fencework::{Fence, Runtime};
+/// # fn main() -> fencework::Result<()> {
+/// let rt = Runtime::host(2)?;
+/// let (d0, d1) = (rt.device(0)?, rt.device(1)?);
+/// let (mut a, mut b) = (d0.alloc::<f32>(1024)?, d1.alloc::<f32>(1024)?);
+/// let both = Fence::all([d0.fill(1.0, &mut a)?, d1.fill(2.0, &mut b)?]);
+/// both.wait()?;
+/// assert!(matches!(both.poll(), Some(Ok(()))));
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Default)]
+pub struct Fence(Shape);
+
+#[derive(Clone, Default)]
+enum Shape {
+    #[default]
+    Done,
+    One(Run),
+    Many(Arc<Combined>),
+}
+
+/// Consecutive values of one timeline. It fails if any of them does.
+#[derive(Clone)]
+pub(crate) struct Run {
+    pub timeline: Arc<Timeline>,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Run {
+    #[inline]
+    fn outcome(&self) -> Option<Result<()>> {
+        let outcome = || self.timeline.failure(self.first, self.last).map_or(Ok(()), Err);
+        (self.timeline.completed.get() >= self.last).then(outcome)
+    }
+}
+
+/// What an operation makes of a fence that it is to follow.
+pub(crate) enum Part<'a> {
+    /// Operations of a stream, which a device can wait for.
+    Stream(&'a Run),
+    /// A semaphore's value or a choice, which the actor waits for.
+    Host(&'a Fence),
+}
+
+impl Fence {
+    /// Blocks until the fence resolves.
+    ///
+    /// # Errors
+    /// The first failure among the fence's operations and all that they depend on. It is
+    /// [`InvalidUse`](ErrorKind::InvalidUse) to wait inside a kernel or closure. The wait gives up
+    /// as [`Stalled`](ErrorKind::Stalled) if it has lasted for the
+    /// [stall timeout](crate::Builder::stall_timeout) only because a full device gave a buffer
+    /// memory that is held behind a semaphore.
+    #[inline]
+    #[track_caller]
+    pub fn wait(&self) -> Result<()> {
+        self.block(None).map(|outcome| self.report(outcome))?
+    }
+
+    /// Blocks until the fence resolves, or `timeout` has passed.
+    ///
+    /// # Errors
+    /// As for [`wait`](Self::wait), or [`Timeout`](ErrorKind::Timeout), which changes nothing.
+    #[track_caller]
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        self.block(Instant::now().checked_add(timeout)).map(|outcome| self.report(outcome))?
+    }
+
+    /// The outcome, or `None` while the fence is unresolved. This never blocks.
+    #[track_caller]
+    pub fn poll(&self) -> Option<Result<()>> {
+        if let Err(forked) = self.home().map_or(Ok(()), |home| home.check_process()) {
+            return Some(Err(forked));
+        }
+        self.demand();
+        self.outcome().map(|outcome| self.report(outcome))
+    }
+
+    /// A fence that succeeds once all of `fences` have, and fails as soon as one does.
+    pub fn all(fences: impl IntoIterator<Item = impl Into<Fence>>) -> Self {
+        combine::all(fences.into_iter().map(Into::into), None)
+    }
+
+    /// A fence with the outcome of the first of `fences` that is seen to resolve. With none, it
+    /// has succeeded.
+    pub fn any(fences: impl IntoIterator<Item = impl Into<Fence>>) -> Self {
+        combine::any(fences.into_iter().map(Into::into))
+    }
+
+    #[inline]
+    pub(crate) fn point(timeline: Arc<Timeline>, value: u64) -> Self {
+        Self(Shape::One(Run { timeline, first: value, last: value }))
+    }
+
+    pub(crate) fn for_invocation(name: &'static str, after: Self, runs: Vec<Run>) -> Self {
+        let runs = runs.into_iter().map(|run| Self(Shape::One(run)));
+        combine::all([after].into_iter().chain(runs), Some(name))
+    }
+
+    /// Whether this is the default fence.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        matches!(self.0, Shape::Done)
+    }
+
+    pub(crate) fn is_resolved(&self) -> bool {
+        self.outcome().is_some()
+    }
+
+    /// The outcome, without counting a failure as seen.
+    #[inline]
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        match &self.0 {
+            Shape::Done => Some(Ok(())),
+            Shape::One(run) => run.outcome(),
+            Shape::Many(combined) => combined.outcome(),
+        }
+    }
+
+    /// Hands an outcome to the user.
+    #[inline]
+    fn report(&self, outcome: Result<()>) -> Result<()> {
+        outcome.map_err(|error| {
+            error.mark_seen();
+            match &self.0 {
+                Shape::Many(combined) => match combined.invocation {
+                    Some(name) => crate::invoke::in_invocation(name, &error),
+                    None => error,
+                },
+                _ => error,
+            }
+        })
+    }
+
+    fn for_each_run(&self, visit: &mut impl FnMut(&Run)) {
+        match &self.0 {
+            Shape::Done => {}
+            Shape::One(run) => visit(run),
+            Shape::Many(combined) => {
+                combined.members.iter().for_each(|member| member.for_each_run(visit))
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn demand(&self) {
+        self.for_each_run(&mut |run| run.timeline.demand(run.last));
+    }
+
+    #[inline]
+    fn home(&self) -> Option<&Arc<Home>> {
+        match &self.0 {
+            Shape::Done => None,
+            Shape::One(run) => Some(&run.timeline.home),
+            Shape::Many(combined) => combined.members.first()?.home(),
+        }
+    }
+
+    /// Visits what an operation of the runtime `home` must wait for, to follow this fence.
+    ///
+    /// # Errors
+    /// If the fence still depends on another runtime, whose shutdown ours could not wait for.
+    #[track_caller]
+    pub(crate) fn for_each_part(
+        &self,
+        home: &Arc<Home>,
+        visit: &mut impl FnMut(Part<'_>),
+    ) -> Result<()> {
+        let mut is_ours = true;
+        match &self.0 {
+            Shape::Done => {}
+            Shape::Many(all) if all.rule == Rule::All => {
+                for member in &all.members {
+                    member.for_each_part(home, visit)?;
+                }
+            }
+            Shape::One(run)
+                if run.timeline.semaphore.is_none() && Arc::ptr_eq(&run.timeline.home, home) =>
+            {
+                visit(Part::Stream(run));
+            }
+            _ => match self.outcome() {
+                Some(Ok(())) => {}
+                Some(Err(_)) => visit(Part::Host(self)),
+                None => {
+                    self.for_each_run(&mut |run| is_ours &= Arc::ptr_eq(&run.timeline.home, home));
+                    visit(Part::Host(self));
+                }
+            },
+        }
+        if !is_ours {
+            let why = "work cannot wait for an unresolved fence of another runtime";
+            return Err(Error::here(ErrorKind::WrongDevice, why));
+        }
+        Ok(())
+    }
+
+    /// Adds the closed gates that hold this fence to `set`.
+    pub(crate) fn collect_gates(&self, set: &mut GateSet) {
+        let is_gate = match &self.0 {
+            Shape::Done => false,
+            Shape::One(run) => {
+                run.timeline.gates.collect(run.last, None, set);
+                run.timeline.semaphore.is_some()
+            }
+            Shape::Many(all) if all.rule == Rule::All => {
+                all.members.iter().for_each(|member| member.collect_gates(set));
+                false
+            }
+            Shape::Many(any) => any.members.iter().all(|member| !member.gates().is_empty()),
+        };
+        if is_gate && !self.is_resolved() {
+            set.add(Gate { fence: self.clone(), through: None });
+        }
+    }
+
+    pub(crate) fn gates(&self) -> GateSet {
+        let mut set = GateSet::default();
+        self.collect_gates(&mut set);
+        set
+    }
+
+    /// For a gate: what it waits on, and for which value.
+    pub(crate) fn identity(&self) -> (usize, u64) {
+        match &self.0 {
+            Shape::Done => (0, 0),
+            Shape::One(run) => (Arc::as_ptr(&run.timeline).addr(), run.last),
+            Shape::Many(combined) => (Arc::as_ptr(combined).addr(), 0),
+        }
+    }
+
+    pub(crate) fn describe_gate(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Shape::One(Run { timeline, last, .. }) if timeline.semaphore.is_some() => {
+                write!(f, "value {last} of the semaphore")?;
+                timeline.semaphore.map_or(Ok(()), |site| write!(f, " made at {site}"))?;
+                write!(f, ", which stands at {}", timeline.completed.get())
+            }
+            _ => f.write_str("one of several semaphores"),
+        }
+    }
+}
+
+impl From<&Fence> for Fence {
+    fn from(fence: &Fence) -> Self {
+        fence.clone()
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.outcome() {
+            None => f.write_str("Fence(pending)"),
+            Some(Ok(())) => f.write_str("Fence(succeeded)"),
+            Some(Err(error)) => write!(f, "Fence(failed: {error})"),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Blocking a thread on a fence: spin, then yield, then sleep.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::{Fence, Shape};
+use crate::pacing::{LINGER, Spinner};
+use crate::timeline::{Ticket, Timeline};
+use crate::{Error, ErrorKind, Result, home};
+
+/// A waker's registrations with the timelines of a fence. Dropping it withdraws them.
+#[derive(Default)]
+pub(crate) struct Watch(Vec<(Arc<Timeline>, Ticket)>);
+
+impl Watch {
+    /// `waker` is woken whenever a part of `fence` resolves. Look at the fence again afterwards.
+    pub fn new(fence: &Fence, waker: &Waker) -> Self {
+        let mut tickets = Vec::new();
+        fence.for_each_run(&mut |run| {
+            run.timeline.demand(run.last);
+            let ticket = run.timeline.completed.watch(run.last, waker);
+            tickets.extend(ticket.map(|ticket| (Arc::clone(&run.timeline), ticket)));
+        });
+        Self(tickets)
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        for (timeline, ticket) in self.0.iter().filter(|(timeline, _)| !timeline.home.is_forked()) {
+            timeline.completed.forget(*ticket);
+        }
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl Fence {
+    /// The fence's outcome, inside the wait's own.
+    #[inline]
+    #[track_caller]
+    pub(super) fn block(&self, deadline: Option<Instant>) -> Result<Result<()>> {
+        home::check_not_actor()?;
+        let Some(home) = self.home() else { return Ok(Ok(())) };
+        home.check_process()?;
+        self.demand();
+        match self.linger(deadline) {
+            Some(outcome) => Ok(outcome),
+            None => self.sleep(deadline, home.stall_timeout),
+        }
+    }
+
+    /// Waits for the operation's completion, and leaves its failure for others to see.
+    ///
+    /// # Errors
+    /// If `deadline` passes, or the wait stalls.
+    #[track_caller]
+    pub(crate) fn settle(&self, deadline: Option<Instant>) -> Result<()> {
+        self.block(deadline).map(drop)
+    }
+
+    fn linger(&self, deadline: Option<Instant>) -> Option<Result<()>> {
+        let mut spinner = Spinner::default();
+        loop {
+            if let Some(outcome) = self.outcome() {
+                return Some(outcome);
+            }
+            if let Some(now) = spinner.pause(self.distance())
+                && (spinner.waited(now) > LINGER
+                    || deadline.is_some_and(|deadline| now >= deadline))
+            {
+                return None;
+            }
+        }
+    }
+
+    /// How many operations must still complete, as far as is cheap to tell. Each look at a counter
+    /// costs its writer a cache miss, so a waiter that is far off looks less often.
+    #[inline]
+    fn distance(&self) -> u64 {
+        match &self.0 {
+            Shape::One(run) if run.timeline.semaphore.is_none() => {
+                run.last.saturating_sub(run.timeline.completed.get())
+            }
+            Shape::Many(combined) => combined.members.last().map_or(0, Self::distance),
+            _ => 0,
+        }
+    }
+
+    #[cold]
+    #[track_caller]
+    fn sleep(&self, deadline: Option<Instant>, stall_timeout: Duration) -> Result<Result<()>> {
+        let _watch = Watch::new(self, &Waker::from(Arc::new(Unpark(thread::current()))));
+        let mut stall_check = Instant::now().checked_add(stall_timeout);
+        loop {
+            if let Some(outcome) = self.outcome() {
+                return Ok(outcome);
+            }
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return Err(self.timed_out());
+            }
+            if stall_check.is_some_and(|due| now >= due) {
+                self.check_not_stalled(stall_timeout)?;
+                stall_check = now.checked_add(stall_timeout.max(LINGER));
+            }
+            match deadline.into_iter().chain(stall_check).min() {
+                Some(until) => thread::park_timeout(until - now),
+                None => thread::park(),
+            }
+        }
+    }
+
+    #[track_caller]
+    fn timed_out(&self) -> Error {
+        let cause =
+            self.gates().first().map(|gate| format!("; it is held: {gate}")).unwrap_or_default();
+        Error::here(ErrorKind::Timeout, format_args!("the fence did not resolve in time{cause}"))
+    }
+
+    /// A gate that the user asked for may open at any time. One that the pool brought in is a
+    /// dependency that they cannot see, and they may be waiting here before they signal.
+    #[track_caller]
+    fn check_not_stalled(&self, waited: Duration) -> Result<()> {
+        match self.gates().iter().find(|gate| gate.through.is_some()) {
+            Some(gate) => {
+                Err(Error::here(ErrorKind::Stalled, format_args!("stalled for {waited:?}: {gate}")))
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What every handle knows of its runtime, and which threads may use one.
+
+use std::cell::Cell;
+use std::sync::Once;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Rises in a forked child, which inherits handles and locks but none of the threads.
+static FORKS: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_ACTOR: Cell<bool> = const { Cell::new(false) };
+}
+
+/// One for each runtime. Its address is the runtime's identity.
+#[derive(Debug)]
+pub(crate) struct Home {
+    pub stall_timeout: Duration,
+    forks: u64,
+}
+
+impl Home {
+    pub fn new(stall_timeout: Duration) -> Self {
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static WATCH_FORKS: Once = Once::new();
+        // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
+        WATCH_FORKS.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self { stall_timeout, forks: FORKS.load(Ordering::Relaxed) }
+    }
+
+    #[inline]
+    pub fn is_forked(&self) -> bool {
+        FORKS.load(Ordering::Relaxed) != self.forks
+    }
+
+    #[inline]
+    #[track_caller]
+    pub fn check_process(&self) -> Result<()> {
+        if self.is_forked() {
+            let why =
+                "this process was forked, and a runtime works only in the process that made it";
+            return Err(Error::here(ErrorKind::Forked, why));
+        }
+        Ok(())
+    }
+
+    /// Guards each call that may block.
+    #[inline]
+    #[track_caller]
+    pub fn check_caller(&self) -> Result<()> {
+        self.check_process()?;
+        check_not_actor()
+    }
+}
+
+#[inline]
+#[track_caller]
+pub(crate) fn check_not_actor() -> Result<()> {
+    if is_actor_thread() {
+        let why =
+            "a kernel or closure runs on its device's actor, where it cannot submit work or wait";
+        return Err(Error::here(ErrorKind::InvalidUse, why));
+    }
+    Ok(())
+}
+
+#[inline]
+pub(crate) fn is_actor_thread() -> bool {
+    IS_ACTOR.get()
+}
+
+/// Runs `work` with this thread counted as an actor's.
+pub(crate) fn as_actor<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_ACTOR.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_ACTOR.replace(true));
+    work()
+}

@@ -1,0 +1,109 @@
+//! Invocations: one fence for all that a function submits.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::fence::Run;
+use crate::home::Home;
+use crate::timeline::Timeline;
+use crate::{Error, Fence, Result};
+
+thread_local! {
+    /// The length of `SCOPES`, which is cheaper to read.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// The invocations that this thread is inside, outermost first.
+    static SCOPES: RefCell<Vec<Scope>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Scope {
+    home: Arc<Home>,
+    /// What every operation inside follows, the enclosing invocations' fences included.
+    after: Fence,
+    runs: Vec<Run>,
+    /// Each timeline's latest entry in `runs`.
+    latest: HashMap<*const Timeline, usize>,
+}
+
+impl Scope {
+    fn note(&mut self, timeline: &Arc<Timeline>, first: u64, last: u64) {
+        let key = Arc::as_ptr(timeline);
+        let index = match self.runs.last() {
+            Some(run) if Arc::ptr_eq(&run.timeline, timeline) => Some(self.runs.len() - 1),
+            _ => self.latest.get(&key).copied(),
+        };
+        // A gap is another thread's operation, whose failure is not this invocation's.
+        match index.map(|index| &mut self.runs[index]).filter(|run| run.last + 1 == first) {
+            Some(run) => run.last = last,
+            None => {
+                self.latest.insert(key, self.runs.len());
+                self.runs.push(Run { timeline: Arc::clone(timeline), first, last });
+            }
+        }
+    }
+}
+
+fn with_innermost<R>(home: &Arc<Home>, visit: impl FnOnce(&mut Scope) -> R) -> Option<R> {
+    SCOPES.with_borrow_mut(|scopes| {
+        scopes.iter_mut().rfind(|scope| Arc::ptr_eq(&scope.home, home)).map(visit)
+    })
+}
+
+#[inline]
+pub(crate) fn is_inside() -> bool {
+    DEPTH.get() > 0
+}
+
+/// What this thread's invocations make an operation of the runtime `home` wait for.
+pub(crate) fn enclosing_waits(home: &Arc<Home>) -> Fence {
+    with_innermost(home, |scope| scope.after.clone()).unwrap_or_default()
+}
+
+/// Counts an operation toward this thread's invocation.
+pub(crate) fn note(timeline: &Arc<Timeline>, value: u64) {
+    with_innermost(&timeline.home, |scope| scope.note(timeline, value, value));
+}
+
+pub(crate) fn in_invocation(name: &str, error: &Error) -> Error {
+    error.within(format_args!("in invocation `{name}`"))
+}
+
+/// Leaves the scope when the function returns or unwinds.
+struct Entered<'a>(&'a mut Vec<Run>);
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
+        if let Some(scope) = SCOPES.with_borrow_mut(Vec::pop) {
+            with_innermost(&scope.home, |outer| {
+                scope.runs.iter().for_each(|run| outer.note(&run.timeline, run.first, run.last));
+            });
+            *self.0 = scope.runs;
+        }
+    }
+}
+
+#[track_caller]
+pub(crate) fn invoke<R>(
+    home: &Arc<Home>,
+    name: &'static str,
+    after: Fence,
+    function: impl FnOnce() -> Result<R>,
+) -> Result<(R, Fence)> {
+    home.check_caller()?;
+    after.for_each_part(home, &mut |_| {})?;
+    let after = Fence::all([enclosing_waits(home), after]);
+    let scope = Scope {
+        home: Arc::clone(home),
+        after: after.clone(),
+        runs: Vec::new(),
+        latest: HashMap::new(),
+    };
+    let mut runs = Vec::new();
+    SCOPES.with_borrow_mut(|scopes| scopes.push(scope));
+    DEPTH.set(DEPTH.get() + 1);
+    let entered = Entered(&mut runs);
+    let results = function().map_err(|error| in_invocation(name, &error))?;
+    drop(entered);
+    Ok((results, Fence::for_invocation(name, after, runs)))
+}

@@ -1,0 +1,118 @@
+//! The shape of a CUDA launch.
+
+use fencework_devices::cuda::Dimensions;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Limits of every GPU since compute capability 3.0.
+const GRID_MAX: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
+const BLOCK_MAX: [usize; 3] = [1024, 1024, 64];
+const BLOCK_THREADS_MAX: usize = 1024;
+
+/// A size along one, two or three axes: `n`, `[x, y]` or `[x, y, z]`.
+pub trait Extent {
+    /// The size along each axis, and a block of 256 threads that suits so many axes.
+    #[doc(hidden)]
+    fn axes_and_block(self) -> ([usize; 3], [usize; 3]);
+}
+
+impl Extent for usize {
+    #[inline]
+    fn axes_and_block(self) -> ([usize; 3], [usize; 3]) {
+        ([self, 1, 1], [256, 1, 1])
+    }
+}
+
+impl Extent for [usize; 2] {
+    #[inline]
+    fn axes_and_block(self) -> ([usize; 3], [usize; 3]) {
+        ([self[0], self[1], 1], [16, 16, 1])
+    }
+}
+
+impl Extent for [usize; 3] {
+    #[inline]
+    fn axes_and_block(self) -> ([usize; 3], [usize; 3]) {
+        (self, [8, 8, 4])
+    }
+}
+
+/// The threads of a CUDA launch. A block has 256 by default. An empty grid launches nothing, and
+/// its fence still follows its waits.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Grid {
+    size: [usize; 3],
+    counts_threads: bool,
+    block: [usize; 3],
+    shared_bytes: usize,
+}
+
+impl Grid {
+    /// At least this many threads, rounded up to whole blocks along each axis.
+    #[inline]
+    pub fn threads(threads: impl Extent) -> Self {
+        let (size, block) = threads.axes_and_block();
+        Self { size, counts_threads: true, block, shared_bytes: 0 }
+    }
+
+    /// This many blocks.
+    #[inline]
+    pub fn blocks(blocks: impl Extent) -> Self {
+        Self { counts_threads: false, ..Self::threads(blocks) }
+    }
+
+    /// Sets the threads of each block.
+    #[inline]
+    pub fn block(self, threads: impl Extent) -> Self {
+        Self { block: threads.axes_and_block().0, ..self }
+    }
+
+    /// Sets each block's dynamic shared memory, which the kernel declares `extern __shared__`.
+    #[inline]
+    pub fn shared_bytes(self, shared_bytes: usize) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// `None` for an empty grid.
+    #[inline]
+    #[track_caller]
+    pub(super) fn dimensions(self, name: &str) -> Result<Option<Dimensions>> {
+        let Self { size, counts_threads, block, shared_bytes } = self;
+        if (0..3).any(|axis| block[axis] == 0 || block[axis] > BLOCK_MAX[axis])
+            || block.iter().product::<usize>() > BLOCK_THREADS_MAX
+        {
+            return Err(
+                self.refuse(name, "a block has from 1 to 1,024 threads, and at most 64 along z")
+            );
+        }
+        let grid = [0, 1, 2]
+            .map(|axis| if counts_threads { size[axis].div_ceil(block[axis]) } else { size[axis] });
+        if (0..3).any(|axis| grid[axis] > GRID_MAX[axis]) {
+            return Err(self.refuse(
+                name,
+                "a grid has under 2^31 blocks along x, and under 65,536 along y and z",
+            ));
+        }
+        if shared_bytes > i32::MAX as usize {
+            return Err(self.refuse(name, "no GPU has so much shared memory"));
+        }
+        let [grid, block] = [grid, block].map(|axes| axes.map(|count| count as u32));
+        Ok((!grid.contains(&0)).then_some(Dimensions {
+            grid,
+            block,
+            shared_bytes: shared_bytes as u32,
+        }))
+    }
+
+    #[cold]
+    #[track_caller]
+    fn refuse(self, name: &str, rule: &str) -> Error {
+        let (Self { size, block, shared_bytes, .. }, unit) =
+            (self, if self.counts_threads { "threads" } else { "blocks" });
+        let why = format!(
+            "`{name}` asks for {size:?} {unit}, blocks of {block:?} and {shared_bytes} shared bytes, but {rule}"
+        );
+        Error::here(ErrorKind::InvalidUse, why)
+    }
+}

@@ -1,0 +1,213 @@
+//! Arguments on the actor's side: how addresses become slices, cudarc pointers or parameters.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::slice;
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+use smallvec::SmallVec;
+
+use super::{CudaMut, CudaRef};
+use crate::Element;
+use crate::work::Addresses;
+
+/// A value that a kernel can take.
+pub trait Scalar: bytemuck::NoUninit + Send {
+    /// The type's name in CUDA C.
+    const CUDA_TYPE: &'static str;
+}
+
+impl<T: Element> Scalar for T {
+    const CUDA_TYPE: &'static str = <T as Element>::CUDA_TYPE;
+}
+
+impl Scalar for bool {
+    const CUDA_TYPE: &'static str = "bool";
+}
+
+/// Each method takes the addresses of the buffers that were declared with the shape, in order.
+pub trait Shape: Send + 'static {
+    type Host<'x>;
+    type Cuda<'x>;
+
+    /// # Safety
+    /// The addresses are host memory that, for `'x`, may be used as declared.
+    unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x>;
+
+    fn cuda<'x>(
+        &self,
+        addresses: &mut Addresses<'_>,
+        stream: &'x Arc<CudaStream>,
+    ) -> Self::Cuda<'x>;
+
+    fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters);
+}
+
+/// A kernel's parameters, each starting at a word.
+pub struct Parameters {
+    words: SmallVec<[u64; 32]>,
+    starts: SmallVec<[usize; 32]>,
+    /// Whether each buffer's length follows its pointer, as `kernel!` has it.
+    has_lengths: bool,
+}
+
+impl Parameters {
+    pub(super) fn new(has_lengths: bool) -> Self {
+        Self { words: SmallVec::new(), starts: SmallVec::new(), has_lengths }
+    }
+
+    #[inline]
+    fn push(&mut self, value: impl bytemuck::NoUninit) {
+        let (bytes, start) = (bytemuck::bytes_of(&value), self.words.len());
+        self.starts.push(start);
+        self.words.resize(start + bytes.len().div_ceil(8), 0);
+        bytemuck::cast_slice_mut(&mut self.words[start..])[..bytes.len()].copy_from_slice(bytes);
+    }
+
+    #[inline]
+    fn push_buffer<T>(&mut self, addresses: &mut Addresses<'_>) {
+        let (address, len) = next::<T>(addresses);
+        self.push(address);
+        if self.has_lengths {
+            self.push(len);
+        }
+    }
+
+    /// The list that the driver takes. It points into `self`.
+    pub(super) fn pointers(&mut self) -> SmallVec<[*mut c_void; 32]> {
+        let words = self.words.as_mut_ptr();
+        self.starts.iter().map(|&start| words.wrapping_add(start).cast()).collect()
+    }
+}
+
+#[inline]
+fn next<T>(addresses: &mut Addresses<'_>) -> (u64, usize) {
+    let (address, bytes) = addresses.next_range();
+    (address, bytes as usize / size_of::<T>())
+}
+
+pub struct Reads<T>(pub(super) PhantomData<T>);
+pub struct Writes<T>(pub(super) PhantomData<T>);
+pub struct ScalarShape<T>(pub(crate) T);
+
+macro_rules! buffer_shapes {
+    ($($shape:ident: $host:ty, $from_raw_parts:ident, $cuda:ident;)*) => {$(
+        impl<T: Element> Shape for $shape<T> {
+            type Host<'x> = $host;
+            type Cuda<'x> = $cuda<'x, T>;
+
+            #[inline]
+            unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
+                let (address, len) = next::<T>(addresses);
+                // SAFETY: a view is aligned, a pool's pages are initialised, and any bytes are a `T`.
+                unsafe { slice::$from_raw_parts(address as *mut T, len) }
+            }
+
+            fn cuda<'x>(&self, addresses: &mut Addresses<'_>, stream: &'x Arc<CudaStream>) -> Self::Cuda<'x> {
+                let (address, len) = next::<T>(addresses);
+                $cuda::new(address, len, stream)
+            }
+
+            #[inline]
+            fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters) {
+                parameters.push_buffer::<T>(addresses);
+            }
+        }
+    )*};
+}
+
+buffer_shapes! {
+    Reads: &'x [T], from_raw_parts, CudaRef;
+    Writes: &'x mut [T], from_raw_parts_mut, CudaMut;
+}
+
+impl<T: Scalar> Shape for ScalarShape<T> {
+    type Host<'x> = T;
+    type Cuda<'x> = T;
+
+    #[inline]
+    unsafe fn host<'x>(&self, _: &mut Addresses<'_>) -> Self::Host<'x> {
+        self.0
+    }
+
+    fn cuda(&self, _: &mut Addresses<'_>, _: &Arc<CudaStream>) -> T {
+        self.0
+    }
+
+    #[inline]
+    fn parameters(&self, _: &mut Addresses<'_>, parameters: &mut Parameters) {
+        parameters.push(self.0);
+    }
+}
+
+macro_rules! list_shapes {
+    ($([$($generics:tt)*] $list:ty => $host:ty, $cuda:ty, |$this:ident, $each:ident| $map:expr;)*) => {$(
+        impl<S: Shape, $($generics)*> Shape for $list {
+            type Host<'x> = $host;
+            type Cuda<'x> = $cuda;
+
+            #[inline]
+            unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
+                // SAFETY: the same contract.
+                let ($this, $each) = (self, |shape: &S| unsafe { shape.host(addresses) });
+                $map
+            }
+
+            fn cuda<'x>(&self, addresses: &mut Addresses<'_>, stream: &'x Arc<CudaStream>) -> Self::Cuda<'x> {
+                let ($this, $each) = (self, |shape: &S| shape.cuda(addresses, stream));
+                $map
+            }
+
+            fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters) {
+                self.iter().for_each(|shape| shape.parameters(addresses, parameters));
+            }
+        }
+    )*};
+}
+
+list_shapes! {
+    [] Vec<S> => Vec<S::Host<'x>>, Vec<S::Cuda<'x>>, |list, each| list.iter().map(each).collect();
+    [const N: usize] [S; N] => [S::Host<'x>; N], [S::Cuda<'x>; N], |list, each| list.each_ref().map(each);
+}
+
+macro_rules! for_each_tuple {
+    ($rule:ident) => { $crate::launch::shape::for_each_tuple!($rule: A B C D E F G H I J K L); };
+    ($rule:ident:) => { $rule!(); };
+    ($rule:ident: $first:ident $($rest:ident)*) => {
+        $rule!($first $($rest)*);
+        $crate::launch::shape::for_each_tuple!($rule: $($rest)*);
+    };
+}
+
+pub(super) use for_each_tuple;
+
+macro_rules! tuple_shape {
+    ($($name:ident)*) => {
+        #[allow(non_snake_case, unused_variables, clippy::unused_unit, reason = "one rule for all lengths")]
+        impl<$($name: Shape),*> Shape for ($($name,)*) {
+            type Host<'x> = ($($name::Host<'x>,)*);
+            type Cuda<'x> = ($($name::Cuda<'x>,)*);
+
+            #[inline]
+            unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
+                let ($($name,)*) = self;
+                // SAFETY: the same contract.
+                ($(unsafe { $name.host(addresses) },)*)
+            }
+
+            fn cuda<'x>(&self, addresses: &mut Addresses<'_>, stream: &'x Arc<CudaStream>) -> Self::Cuda<'x> {
+                let ($($name,)*) = self;
+                ($($name.cuda(addresses, stream),)*)
+            }
+
+            #[inline]
+            fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters) {
+                let ($($name,)*) = self;
+                $($name.parameters(addresses, parameters);)*
+            }
+        }
+    };
+}
+
+for_each_tuple!(tuple_shape);

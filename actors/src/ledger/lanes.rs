@@ -1,0 +1,244 @@
+//! The callers' ends of a device's lanes: which one an operation takes, and whether it has room.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use fencework_devices::{STREAMS_MAX, StreamId};
+use smallvec::SmallVec;
+
+use crate::Fence;
+use crate::home::Home;
+use crate::mailbox::{Arrival, Bell, MEMORY_LANE, Request, Writer, ring};
+use crate::timeline::{GateSet, Point, Timeline, TimelineRef};
+
+const COMPUTE_LANE: usize = 1;
+/// Users' streams take turns at the real streams from this one on.
+const FIRST_USER_STREAM: usize = 4;
+
+/// The kind of an operation. Each has a real stream of its own, with this number.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    Compute,
+    CopyIn,
+    CopyOut,
+    Peer,
+}
+
+/// The credits of each lane.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub operations: u64,
+    pub staged_bytes: u64,
+}
+
+pub(super) struct Lane {
+    pub timeline: Arc<Timeline>,
+    pub writer: Writer,
+    /// The actor has stopped watching, so the next message must ring.
+    is_parked: bool,
+    /// A stale copy of the completed value, since the true one is on the actor's core.
+    completed: u64,
+    /// The value and the bytes of each operation that holds host data, and the sum of those bytes.
+    staged: VecDeque<(u64, u64)>,
+    staged_bytes: u64,
+}
+
+impl Lane {
+    #[inline]
+    pub fn next_point(&self) -> Point {
+        // SAFETY: a lane is never removed from its ledger.
+        let timeline = unsafe { TimelineRef::new(&self.timeline) };
+        Point { timeline, value: self.writer.published() + 1 }
+    }
+
+    /// `None` if there is room for an operation with `bytes` of host data, or else what to wait for.
+    #[inline]
+    pub fn blocker(&mut self, bytes: u64, limits: Limits) -> Option<Fence> {
+        let has_room = self.writer.published() - self.completed < limits.operations && bytes == 0;
+        if has_room { None } else { self.look_for_room(bytes, limits) }
+    }
+
+    fn look_for_room(&mut self, bytes: u64, limits: Limits) -> Option<Fence> {
+        self.completed = self.timeline.completed.get();
+        while let Some(&(_, done)) =
+            self.staged.front().filter(|(value, _)| *value <= self.completed)
+        {
+            self.staged_bytes -= done;
+            self.staged.pop_front();
+        }
+        let published = self.writer.published();
+        let value = if published - self.completed >= limits.operations {
+            // Waiting for half the lane saves a wake-up for each operation, but room that is
+            // certain to come must not be passed up for room that needs a signal.
+            if self.timeline.gates.may_hold() {
+                self.completed + 1
+            } else {
+                published - limits.operations / 2
+            }
+        } else {
+            // One operation may exceed the limit, when it is alone.
+            self.staged
+                .front()
+                .filter(|_| bytes > 0 && self.staged_bytes + bytes > limits.staged_bytes)?
+                .0
+        };
+        Some(Fence::point(Arc::clone(&self.timeline), value))
+    }
+
+    #[inline]
+    pub fn stage(&mut self, value: u64, bytes: u64) {
+        if bytes > 0 {
+            self.staged.push_back((value, bytes));
+            self.staged_bytes += bytes;
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        self.timeline.completed.get() == self.writer.published()
+    }
+}
+
+pub(super) struct Lanes {
+    lanes: Vec<Lane>,
+    /// The lanes of each class of transfer. There are several only while transfers are gated.
+    transfers: [Vec<usize>; 3],
+    /// Lanes of dropped streams, oldest first. Their timelines go on counting when they are reused.
+    closed_streams: VecDeque<usize>,
+    user_streams: usize,
+    pub to_ring: SmallVec<[usize; 2]>,
+    pub limits: Limits,
+    has_events: bool,
+    home: Arc<Home>,
+    bell: Arc<Bell>,
+}
+
+impl Lanes {
+    pub fn new(home: &Arc<Home>, bell: &Arc<Bell>, limits: Limits, has_events: bool) -> Self {
+        let mut lanes = Self {
+            lanes: Vec::new(),
+            transfers: Default::default(),
+            closed_streams: VecDeque::new(),
+            user_streams: 0,
+            to_ring: SmallVec::new(),
+            limits,
+            has_events,
+            home: Arc::clone(home),
+            bell: Arc::clone(bell),
+        };
+        let made = [(); 2].map(|()| lanes.add(Class::Compute as usize, false));
+        assert_eq!(made, [MEMORY_LANE, COMPUTE_LANE]);
+        lanes
+    }
+
+    fn add(&mut self, stream: usize, marks_each: bool) -> usize {
+        let index = self.lanes.len();
+        let timeline =
+            Arc::new(Timeline::for_stream(&self.home, self.has_events && index != MEMORY_LANE));
+        let (writer, reader) = ring();
+        self.bell.announce(Arrival {
+            timeline: Arc::clone(&timeline),
+            reader,
+            stream: StreamId(stream),
+            marks_each,
+        });
+        self.lanes.push(Lane {
+            timeline,
+            writer,
+            is_parked: true,
+            completed: 0,
+            staged: VecDeque::new(),
+            staged_bytes: 0,
+        });
+        index
+    }
+
+    #[inline]
+    pub fn get(&mut self, lane: usize) -> &mut Lane {
+        &mut self.lanes[lane]
+    }
+
+    /// The lane for an operation that the user has put on no stream.
+    #[inline]
+    pub fn choose(&mut self, class: Class, gates: &GateSet) -> usize {
+        if class == Class::Compute {
+            COMPUTE_LANE
+        } else {
+            self.choose_for_transfer(class as usize, gates)
+        }
+    }
+
+    /// A transfer joins a lane only if each gate which holds that lane holds the transfer anyway.
+    fn choose_for_transfer(&mut self, class: usize, gates: &GateSet) -> usize {
+        let adds_no_gate = |&lane: &usize| {
+            let mut held = GateSet::default();
+            self.lanes[lane].timeline.gates.collect(u64::MAX, None, &mut held);
+            held.iter().all(|gate| gates.implies(gate))
+        };
+        self.transfers[class - 1].iter().copied().find(adds_no_gate).unwrap_or_else(|| {
+            let lane = self.add(class, true);
+            self.transfers[class - 1].push(lane);
+            lane
+        })
+    }
+
+    pub fn open_stream(&mut self) -> usize {
+        // A few tries, in rotation, keep the cost flat however many dropped streams are held.
+        for _ in 0..self.closed_streams.len().min(4) {
+            match self.closed_streams.pop_front() {
+                Some(lane) if self.lanes[lane].is_drained() => return lane,
+                busy => self.closed_streams.extend(busy),
+            }
+        }
+        self.user_streams += 1;
+        self.add(FIRST_USER_STREAM + self.user_streams % (STREAMS_MAX - FIRST_USER_STREAM), false)
+    }
+
+    pub fn close_stream(&mut self, lane: usize) {
+        self.closed_streams.push_back(lane);
+    }
+
+    /// Follows each message to a lane.
+    #[inline]
+    pub fn sent(&mut self, lane: usize) {
+        if self.lanes[lane].is_parked {
+            self.lanes[lane].is_parked = false;
+            self.to_ring.push(lane);
+        }
+    }
+
+    /// Sends a request to the pool, which needs no credit, and returns its point.
+    #[inline]
+    pub fn request(&mut self, request: Request) -> Point {
+        let lane = &mut self.lanes[MEMORY_LANE];
+        let point = lane.next_point();
+        let record = lane.writer.reserve(size_of::<Request>()).cast::<Request>();
+        // SAFETY: the room was just reserved, and a request is aligned as a word is.
+        unsafe {
+            record.write(request);
+            lane.writer.publish(record.add(1).cast());
+        }
+        self.sent(MEMORY_LANE);
+        point
+    }
+
+    /// Resolves once the pool has handled every request so far.
+    pub fn requests_handled(&self) -> Fence {
+        let lane = &self.lanes[MEMORY_LANE];
+        Fence::point(Arc::clone(&lane.timeline), lane.writer.published())
+    }
+
+    pub fn park(&mut self, lane: usize, taken: u64) -> bool {
+        let lane = &mut self.lanes[lane];
+        lane.is_parked = lane.writer.published() == taken;
+        lane.is_parked
+    }
+
+    /// Also rings every lane that has work, since another caller may be about to and not have yet.
+    pub fn close(&mut self) -> Vec<(Arc<Timeline>, u64)> {
+        self.to_ring.extend((0..self.lanes.len()).filter(|&lane| !self.lanes[lane].is_drained()));
+        self.lanes
+            .iter()
+            .map(|lane| (Arc::clone(&lane.timeline), lane.writer.published()))
+            .collect()
+    }
+}

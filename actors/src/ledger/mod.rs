@@ -1,0 +1,174 @@
+//! The callers' side of a device: what has been submitted, and to which buffers.
+//!
+//! One lock guards a device's ledger. Looking up an operation's hazards, taking its place in a
+//! lane, noting its accesses and enqueuing it happen in one hold of that lock, which defines the
+//! order of submission.
+//!
+//! # Lock order
+//! 1. Ledgers, by rising device index. Only a copy between devices holds two.
+//! 2. A timeline's gates.
+//! 3. Leaves, under which only the count of busy actors is taken: a bell, a lane's segments, the
+//!    vacated slots, and a timeline's failures, events and sleepers.
+//!
+//! None is held across a driver call, a user's code or a wait.
+
+mod buffers;
+mod lanes;
+mod ranges;
+mod submit;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crossbeam_utils::CachePadded;
+use fencework_topology::Space;
+use parking_lot::{Mutex, MutexGuard};
+
+use buffers::Buffers;
+pub use buffers::MemoryStats;
+use lanes::Lanes;
+pub(crate) use lanes::{Class, Limits};
+pub(crate) use submit::Submission;
+pub use submit::{Use, Uses};
+
+use crate::home::Home;
+use crate::mailbox::{Access, Bell, Busy, SlotRef};
+use crate::timeline::{Timeline, Wait};
+use crate::{Error, ErrorKind, Result};
+
+/// What a device's callers and its actor share.
+pub(crate) struct DeviceState {
+    pub index: usize,
+    pub space: Space,
+    pub home: Arc<Home>,
+    pub bell: Arc<Bell>,
+    pub pool: CachePadded<PoolReport>,
+    ledger: CachePadded<Mutex<Ledger>>,
+}
+
+/// What the actor publishes about its pool.
+#[derive(Default)]
+pub(crate) struct PoolReport {
+    pub capacity: AtomicU64,
+    /// The pool's headroom plus all the bytes that it has been asked for, wrapping. It never falls,
+    /// so a caller may admit requests against a stale copy.
+    pub budget: AtomicU64,
+    pub mapped_bytes: AtomicU64,
+    /// Slots whose free has completed. The actor fills this, and callers empty it.
+    pub vacated: Mutex<Vec<SlotRef>>,
+}
+
+pub(crate) struct Ledger {
+    lanes: Lanes,
+    buffers: Buffers,
+    is_closed: bool,
+    /// Scratch space for the operation being submitted.
+    waits: Vec<Wait>,
+    accesses: Vec<Access>,
+}
+
+/// A held ledger. The lanes that it wrote to while they were parked are rung after the unlock.
+pub(crate) struct LedgerGuard<'a> {
+    device: &'a DeviceState,
+    ledger: std::mem::ManuallyDrop<MutexGuard<'a, Ledger>>,
+}
+
+impl DeviceState {
+    pub fn new(
+        index: usize,
+        space: Space,
+        home: &Arc<Home>,
+        busy: &Arc<Busy>,
+        limits: Limits,
+        has_events: bool,
+    ) -> Self {
+        let bell = Arc::new(Bell::new(busy));
+        let ledger = Ledger {
+            lanes: Lanes::new(home, &bell, limits, has_events),
+            buffers: Buffers::default(),
+            is_closed: false,
+            waits: Vec::new(),
+            accesses: Vec::new(),
+        };
+        let (home, ledger) = (Arc::clone(home), CachePadded::new(Mutex::new(ledger)));
+        Self { index, space, home, bell, pool: CachePadded::default(), ledger }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> LedgerGuard<'_> {
+        LedgerGuard { device: self, ledger: std::mem::ManuallyDrop::new(self.ledger.lock()) }
+    }
+
+    /// Takes a lane for a user's stream.
+    #[track_caller]
+    pub fn open_stream(&self) -> Result<usize> {
+        self.home.check_process()?;
+        let mut ledger = self.lock();
+        ledger.check_open()?;
+        Ok(ledger.lanes.open_stream())
+    }
+
+    pub fn close_stream(&self, lane: usize) {
+        if !self.home.is_forked() {
+            self.lock().lanes.close_stream(lane);
+        }
+    }
+
+    /// The actor stops watching a lane from which it has `taken` every message, unless more came.
+    pub fn park(&self, lane: usize, taken: u64) -> bool {
+        self.lock().lanes.park(lane, taken)
+    }
+
+    /// Refuses further work, and returns each lane's timeline with its last value.
+    pub fn close(&self) -> Vec<(Arc<Timeline>, u64)> {
+        let mut ledger = self.lock();
+        ledger.is_closed = true;
+        ledger.lanes.close()
+    }
+}
+
+impl Ledger {
+    #[inline]
+    #[track_caller]
+    fn check_open(&self) -> Result<()> {
+        if self.is_closed {
+            return Err(Error::here(ErrorKind::ShutDown, "the runtime has shut down"));
+        }
+        Ok(())
+    }
+}
+
+impl Deref for LedgerGuard<'_> {
+    type Target = Ledger;
+
+    #[inline]
+    fn deref(&self) -> &Ledger {
+        &self.ledger
+    }
+}
+
+impl DerefMut for LedgerGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Ledger {
+        &mut self.ledger
+    }
+}
+
+impl Drop for LedgerGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let ledger = unsafe { std::mem::ManuallyDrop::take(&mut self.ledger) };
+        if !ledger.lanes.to_ring.is_empty() {
+            unlock_and_ring(ledger, &self.device.bell);
+        }
+    }
+}
+
+#[cold]
+fn unlock_and_ring(mut ledger: MutexGuard<'_, Ledger>, bell: &Bell) {
+    let lanes = std::mem::take(&mut ledger.lanes.to_ring);
+    drop(ledger);
+    lanes.into_iter().for_each(|lane| bell.ring(lane));
+}

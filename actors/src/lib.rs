@@ -1,0 +1,89 @@
+//! Schedules work and memory across the GPUs of a training job. Drop a buffer at any time, never
+//! synchronise, know what fits, and test on a laptop.
+//!
+//! ```
+//! use fencework::{Runtime, kernel};
+//!
+//! kernel! {
+//!     fn scale(k: f32, x: &mut [f32]);
+//!     host { x.iter_mut().for_each(|v| *v *= k) }
+//!     unsafe cuda(threads = x.len()) "if (tid < x_len) x[tid] *= k;"
+//! }
+//!
+//! fn main() -> fencework::Result<()> {
+//!     let rt = Runtime::host(2)?; // or Runtime::cuda(), or Runtime::from_env()
+//!     let (d0, d1) = (rt.device(0)?, rt.device(1)?);
+//!     let a = d0.upload(vec![1.0f32, 2.0, 3.0])?;
+//!     let mut b = d1.zeros::<f32>(3)?;
+//!     d1.copy(&a, &mut b)?;
+//!     drop(a); // returns at once; the memory is reused only after the copy
+//!     scale(&d1, 0.5, &mut b)?;
+//!     assert_eq!(b.read()?.wait()?, [0.5, 1.0, 1.5]);
+//!     rt.shutdown()
+//! }
+//! ```
+//!
+//! Start with [`Runtime`], [`Device`], [`Buffer`] and [`Fence`]. The operations are on [`Queue`],
+//! which a device dereferences to, and [`kernel!`] defines your own. [`Stream`] and [`Semaphore`]
+//! give finer control.
+//!
+//! # Promises
+//!
+//! 1. **Order.** Results are those of running every accepted operation one at a time, in the order
+//!    submitted. One that waits for a later signal takes effect when that comes. Whatever does not
+//!    conflict may overlap.
+//! 2. **Drop is safe.** Dropping a buffer never blocks, and its memory is reused only after every
+//!    use on every device.
+//! 3. **Memory is predictable.** A dropped buffer counts as free at once, however far the host has
+//!    run ahead of the devices.
+//! 4. **Every fence resolves**, with success, or with the first cause and its line. A failure
+//!    reaches what depends on it and nothing else, and none goes unreported.
+//! 5. **Nothing is hidden**: no device-wide synchronisation, and no silent change of backend.
+
+#[cfg(not(all(unix, target_pointer_width = "64")))]
+compile_error!("fencework needs a 64-bit Unix");
+
+mod actor;
+mod buffer;
+mod device;
+mod element;
+mod error;
+mod fence;
+mod home;
+mod invoke;
+mod launch;
+mod ledger;
+mod mailbox;
+mod pacing;
+mod pool;
+mod queue;
+mod readback;
+mod runtime;
+mod semaphore;
+mod timeline;
+mod transfer;
+mod work;
+
+pub use buffer::{Buffer, Refused, Slice, SliceMut, View, WriteOnly};
+pub use device::{Backend, Device};
+pub use element::{Element, Float};
+pub use error::{BoxError, Error, ErrorKind, Result};
+pub use fence::{Fence, FenceFuture};
+pub use fencework_devices::cuda::CudaCall;
+pub use fencework_topology as topology;
+pub use half::{bf16, f16};
+pub use launch::{Arguments, AsView, AsViewMut, CudaKernel, CudaMut, CudaRef, Extent, Grid, Value};
+pub use ledger::MemoryStats;
+pub use queue::{Queue, Stream};
+pub use readback::{Readback, ReadbackFuture};
+pub use runtime::{Builder, Runtime};
+pub use semaphore::Semaphore;
+pub use {bytemuck, cudarc};
+
+/// What `kernel!` expands to. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::launch::{
+        Parameter, Scalar, Source, launch_cuda, launch_host, no_body, takes_cuda_body, unmet,
+    };
+}

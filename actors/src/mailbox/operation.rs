@@ -1,0 +1,209 @@
+//! An operation as it lies in its lane: a header, the work itself, its accesses and its waits.
+//! Nothing is boxed, since an allocation would triple the cost of an operation.
+
+use std::alloc::Layout;
+use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, needs_drop};
+use std::{ptr, slice};
+
+use super::{SlotRef, Writer};
+use crate::error::Site;
+use crate::queue::Kept;
+use crate::timeline::Wait;
+use crate::work::{End, Issue, Progress, Work};
+use crate::{Fence, Result};
+
+/// What an operation does to a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Reads it.
+    Read,
+    /// Reads and writes it.
+    Update,
+    /// Writes all of it, and reads nothing that it has not written.
+    Overwrite,
+}
+
+/// One argument of an operation.
+#[derive(Clone, Copy)]
+pub(crate) struct Access {
+    /// `None` for an empty range.
+    pub slot: Option<SlotRef>,
+    pub offset: u64,
+    pub bytes: u64,
+    /// Whether part of the range is unwritten, so that the block's earlier owners must be awaited.
+    pub is_first: bool,
+}
+
+/// What few operations need.
+#[derive(Default)]
+pub(crate) struct Extras {
+    /// Fences that no device can wait for.
+    pub host_waits: Vec<Fence>,
+    pub kept: Option<Kept>,
+    /// The actor itself reads or writes a host device's memory, outside any stream's order. So the
+    /// operation's waits must have completed before it is issued.
+    pub touches_host: bool,
+}
+
+pub(crate) struct Header {
+    pub name: &'static str,
+    pub site: Site,
+    pub extras: Option<Box<Extras>>,
+}
+
+#[repr(C)]
+struct Prefix {
+    header: Header,
+    table: &'static Table,
+    accesses: u32,
+    waits: u32,
+}
+
+type Finish = unsafe fn(*mut u8, &End<'_>) -> Result<()>;
+
+/// The methods of some [`Work`].
+struct Table {
+    layout: Layout,
+    issue: unsafe fn(*mut u8, &mut Issue<'_>) -> Result<Progress>,
+    finish: Option<Finish>,
+}
+
+impl Table {
+    const fn of<W: Work>() -> Self {
+        unsafe fn issue<W: Work>(work: *mut u8, issue: &mut Issue<'_>) -> Result<Progress> {
+            // SAFETY: the table is stored beside a `W`.
+            unsafe { &mut *work.cast::<W>() }.issue(issue)
+        }
+        unsafe fn finish<W: Work>(work: *mut u8, end: &End<'_>) -> Result<()> {
+            // SAFETY: as above, and this is the last use of it.
+            unsafe { work.cast::<W>().read() }.finish(end)
+        }
+        let finish = if needs_drop::<W>() { Some(finish::<W> as Finish) } else { None };
+        Self { layout: Layout::new::<W>(), issue: issue::<W>, finish }
+    }
+
+    /// Where the work and the accesses are, in a record that starts at `record`.
+    #[inline]
+    fn locate(&self, record: *mut u8) -> (*mut u8, *mut Access) {
+        let align = |address: *mut u8, to: usize| address.map_addr(|at| (at + to - 1) & !(to - 1));
+        let work = align(record.wrapping_add(size_of::<Prefix>()), self.layout.align());
+        (work, align(work.wrapping_add(self.layout.size()), align_of::<Access>()).cast())
+    }
+}
+
+/// Some work with its type erased, so that the submitting code is compiled once.
+pub(crate) struct Payload<'a> {
+    table: &'static Table,
+    work: *const u8,
+    borrow: PhantomData<&'a ()>,
+}
+
+impl<'a> Payload<'a> {
+    #[inline]
+    pub fn of<W: Work>(work: &'a ManuallyDrop<W>) -> Self {
+        Self {
+            table: &const { Table::of::<W>() },
+            work: ptr::from_ref(work).cast(),
+            borrow: PhantomData,
+        }
+    }
+}
+
+/// An operation in its lane.
+#[derive(Clone, Copy)]
+pub(crate) struct Operation<'a> {
+    prefix: *mut Prefix,
+    work: *mut u8,
+    pub accesses: &'a [Access],
+    pub waits: &'a [Wait],
+}
+
+impl<'a> Operation<'a> {
+    /// Publishes an operation with those of `waits` that `is_needed`.
+    ///
+    /// # Safety
+    /// This moves the work: its owner must neither use nor drop it afterwards.
+    #[inline]
+    pub unsafe fn send(
+        writer: &mut Writer,
+        header: Header,
+        payload: &Payload<'_>,
+        accesses: &[Access],
+        waits: &[Wait],
+        is_needed: impl Fn(&Wait) -> bool,
+    ) {
+        let Payload { table, work, .. } = *payload;
+        let padding = table.layout.align() + align_of::<Access>();
+        let lists = size_of_val(accesses) + size_of_val(waits);
+        let record = writer.reserve(size_of::<Prefix>() + padding + table.layout.size() + lists);
+        let (work_at, accesses_at) = table.locate(record);
+        // SAFETY: everything is written within the room just reserved, at its own alignment.
+        unsafe {
+            ptr::copy_nonoverlapping(work, work_at, table.layout.size());
+            ptr::copy_nonoverlapping(accesses.as_ptr(), accesses_at, accesses.len());
+            let waits_at = accesses_at.add(accesses.len()).cast::<Wait>();
+            let mut count = 0;
+            for wait in waits.iter().filter(|wait| is_needed(wait)) {
+                waits_at.add(count).write(*wait);
+                count += 1;
+            }
+            let (accesses, waits) = (accesses.len() as u32, count as u32);
+            record.cast::<Prefix>().write(Prefix { header, table, accesses, waits });
+            writer.publish(waits_at.add(count).cast());
+        }
+    }
+
+    /// # Safety
+    /// `send` wrote the record, and it is neither finished nor released while the result is used.
+    #[inline]
+    pub unsafe fn at(record: *mut u8) -> Self {
+        let prefix = record.cast::<Prefix>();
+        // SAFETY: this is the layout that `send` wrote.
+        unsafe {
+            let (work, accesses) = (*prefix).table.locate(record);
+            let accesses = slice::from_raw_parts(accesses, (*prefix).accesses as usize);
+            let waits = accesses.as_ptr_range().end.cast();
+            Self {
+                prefix,
+                work,
+                accesses,
+                waits: slice::from_raw_parts(waits, (*prefix).waits as usize),
+            }
+        }
+    }
+
+    #[inline]
+    pub fn header(&self) -> &'a Header {
+        // SAFETY: promised to `at`.
+        unsafe { &(*self.prefix).header }
+    }
+
+    #[inline]
+    pub fn issue(&self, issue: &mut Issue<'_>) -> Result<Progress> {
+        // SAFETY: the table is the work's, and only the lane's actor touches the record.
+        unsafe { ((*self.prefix).table.issue)(self.work, issue) }
+    }
+
+    /// Whether [`finish`](Self::finish) has anything to do.
+    #[inline]
+    pub fn needs_finish(&self) -> bool {
+        // SAFETY: promised to `at`.
+        self.header().extras.is_some() || unsafe { (*self.prefix).table.finish.is_some() }
+    }
+
+    /// Ends the work, and drops all that the record owns.
+    ///
+    /// # Safety
+    /// This is the last use of the record.
+    pub unsafe fn finish(self, end: &End<'_>) -> Result<()> {
+        // SAFETY: each part is moved out once.
+        unsafe {
+            let Prefix { header, table, .. } = self.prefix.read();
+            if let Some(kept) = header.extras.and_then(|extras| extras.kept) {
+                end.helper.drop_later(kept, header.site);
+            }
+            table.finish.map_or(Ok(()), |finish| finish(self.work, end))
+        }
+    }
+}

@@ -1,0 +1,312 @@
+//! A queue of records of any size, from one writer to one reader, who uses them in place.
+//!
+//! Records lie end to end in segments, which the reader hands back when it is through with them.
+//! The only word that both sides touch for each record is the count.
+
+use std::alloc::{self, Layout};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
+
+/// Most lanes are never busy, so the first segment is small.
+const FIRST_SEGMENT_BYTES: usize = 512;
+const SEGMENT_BYTES: usize = 32 << 10;
+/// More than this many idle segments go back to the allocator.
+const SPARE_SEGMENTS_MAX: usize = 64;
+const WORD: usize = size_of::<usize>();
+/// In place of a record's length: the next word points to the next segment.
+const JUMP: usize = 0;
+const JUMP_BYTES: usize = 2 * WORD;
+/// How far ahead the writer asks for lines that the reader's core last held.
+const PREFETCH_BYTES: usize = 768;
+
+/// An allocation whose first word is its own size.
+struct Segment(NonNull<usize>);
+
+// SAFETY: it is plain memory with one owner.
+unsafe impl Send for Segment {}
+
+impl Segment {
+    fn layout(bytes: usize) -> Layout {
+        Layout::from_size_align(bytes, 64).expect("a record is smaller than the address space")
+    }
+
+    fn new(bytes: usize) -> Self {
+        // SAFETY: the size is not zero, and the first word is within it.
+        unsafe {
+            let Some(start) = NonNull::new(alloc::alloc(Self::layout(bytes)).cast::<usize>())
+            else {
+                alloc::handle_alloc_error(Self::layout(bytes))
+            };
+            start.write(bytes);
+            Self(start)
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        // SAFETY: `new` wrote it.
+        unsafe { self.0.read() }
+    }
+
+    fn first_record(&self) -> *mut u8 {
+        self.0.as_ptr().wrapping_add(1).cast()
+    }
+
+    fn end(&self) -> *mut u8 {
+        self.0.as_ptr().cast::<u8>().wrapping_add(self.bytes())
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated it with this layout.
+        unsafe { alloc::dealloc(self.0.as_ptr().cast(), Self::layout(self.bytes())) };
+    }
+}
+
+struct Shared {
+    published: CachePadded<AtomicU64>,
+    segments: Mutex<Segments>,
+}
+
+struct Segments {
+    /// Oldest first. The writer is in the last.
+    used: std::collections::VecDeque<Segment>,
+    spare: Vec<Segment>,
+}
+
+pub(crate) struct Writer {
+    shared: Arc<Shared>,
+    next: *mut u8,
+    end: *mut u8,
+    published: u64,
+}
+
+/// It goes through the records twice: once to take them, and later to release them. Records that
+/// were never released are leaked, not dropped.
+pub(crate) struct Reader {
+    shared: Arc<Shared>,
+    untaken: *mut u8,
+    unreleased: *mut u8,
+    taken: u64,
+    /// The count when it was last read.
+    visible: u64,
+}
+
+// SAFETY: the pointers lead into segments that `shared` owns, and each side touches its own part.
+unsafe impl Send for Writer {}
+// SAFETY: as above.
+unsafe impl Send for Reader {}
+
+pub(crate) fn ring() -> (Writer, Reader) {
+    let segment = Segment::new(FIRST_SEGMENT_BYTES);
+    let (next, end) = (segment.first_record(), segment.end());
+    let segments = Mutex::new(Segments { used: [segment].into(), spare: Vec::new() });
+    let shared = Arc::new(Shared { published: CachePadded::default(), segments });
+    let writer = Writer { shared: Arc::clone(&shared), next, end, published: 0 };
+    (writer, Reader { shared, untaken: next, unreleased: next, taken: 0, visible: 0 })
+}
+
+impl Writer {
+    /// How many records have been published.
+    #[inline]
+    pub fn published(&self) -> u64 {
+        self.published
+    }
+
+    /// Room for a record of up to `bytes`, aligned for a word.
+    #[inline]
+    pub fn reserve(&mut self, bytes: usize) -> *mut u8 {
+        let needed = WORD + bytes.next_multiple_of(WORD) + JUMP_BYTES;
+        if self.end.addr() - self.next.addr() < needed {
+            self.jump(needed);
+        }
+        self.next.wrapping_add(WORD)
+    }
+
+    /// Hands the record to the reader.
+    ///
+    /// # Safety
+    /// `end` is within the room that was reserved last.
+    #[inline]
+    pub unsafe fn publish(&mut self, end: *mut u8) {
+        let length = (end.addr() - self.next.addr()).next_multiple_of(WORD);
+        // SAFETY: `reserve` left this word, and the reader does not look at it yet.
+        unsafe { self.next.cast::<usize>().write(length) };
+        self.next = self.next.wrapping_add(length);
+        self.published += 1;
+        self.shared.published.store(self.published, Ordering::Release);
+        for line in 0..length.div_ceil(64).min(4) {
+            prefetch_for_write(self.next.wrapping_add(PREFETCH_BYTES - 64 * line));
+        }
+    }
+
+    #[cold]
+    fn jump(&mut self, needed: usize) {
+        let bytes = SEGMENT_BYTES.max(WORD + needed);
+        let spare =
+            if bytes == SEGMENT_BYTES { self.shared.segments.lock().spare.pop() } else { None };
+        let segment = spare.unwrap_or_else(|| Segment::new(bytes));
+        // SAFETY: `reserve` always leaves room for a jump, which the reader does not look at yet.
+        unsafe {
+            self.next.cast::<usize>().write(JUMP);
+            self.next.cast::<*mut u8>().add(1).write(segment.first_record());
+        }
+        (self.next, self.end) = (segment.first_record(), segment.end());
+        self.shared.segments.lock().used.push_back(segment);
+        (0..PREFETCH_BYTES)
+            .step_by(64)
+            .for_each(|ahead| prefetch_for_write(self.next.wrapping_add(ahead)));
+    }
+}
+
+impl Reader {
+    /// Looks for new records. Doing so costs the writer a cache miss, so it happens only here.
+    #[inline]
+    pub fn refresh(&mut self) {
+        if self.visible == self.taken {
+            self.visible = self.shared.published.load(Ordering::Acquire);
+        }
+    }
+
+    #[inline]
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
+    /// The first record that has not been taken. It stays valid until it is released.
+    #[inline]
+    pub fn peek(&mut self) -> Option<*mut u8> {
+        // SAFETY: a published record, or a jump to one, is at the cursor.
+        (self.taken < self.visible).then(|| unsafe {
+            follow_jump(&mut self.untaken);
+            self.untaken.add(WORD)
+        })
+    }
+
+    /// # Safety
+    /// `peek` has just returned a record.
+    #[inline]
+    pub unsafe fn take(&mut self) {
+        // SAFETY: the record's length is at the cursor.
+        self.untaken = unsafe { self.untaken.add(self.untaken.cast::<usize>().read()) };
+        self.taken += 1;
+    }
+
+    /// The first record that has not been released.
+    ///
+    /// # Safety
+    /// More records have been taken than released.
+    #[inline]
+    pub unsafe fn oldest(&mut self) -> *mut u8 {
+        // SAFETY: a taken record, or a jump to one, is at the cursor.
+        unsafe {
+            if follow_jump(&mut self.unreleased) {
+                self.recycle_oldest_segment();
+            }
+            self.unreleased.add(WORD)
+        }
+    }
+
+    /// # Safety
+    /// `oldest` has just returned a record, and nothing uses it any more.
+    #[inline]
+    pub unsafe fn release(&mut self) {
+        // SAFETY: the record's length is at the cursor.
+        self.unreleased = unsafe { self.unreleased.add(self.unreleased.cast::<usize>().read()) };
+    }
+
+    /// The records that have been taken but not released, of which there are `count`.
+    ///
+    /// # Safety
+    /// `count` is no more than that.
+    pub unsafe fn unreleased(&self, count: u64) -> impl Iterator<Item = *mut u8> {
+        let mut cursor = self.unreleased;
+        // SAFETY: as in `oldest` and `release`.
+        (0..count).map(move |_| unsafe {
+            follow_jump(&mut cursor);
+            let record = cursor.add(WORD);
+            cursor = cursor.add(cursor.cast::<usize>().read());
+            record
+        })
+    }
+
+    #[cold]
+    fn recycle_oldest_segment(&mut self) {
+        let mut segments = self.shared.segments.lock();
+        let segment = segments.used.pop_front().expect("the reader has left this segment");
+        if segment.bytes() == SEGMENT_BYTES && segments.spare.len() < SPARE_SEGMENTS_MAX {
+            segments.spare.push(segment);
+        }
+    }
+}
+
+/// # Safety
+/// A published record, or a jump to one, is at the cursor.
+#[inline]
+unsafe fn follow_jump(cursor: &mut *mut u8) -> bool {
+    // SAFETY: both start with a word, and a jump's target follows it.
+    unsafe {
+        let jumps = cursor.cast::<usize>().read() == JUMP;
+        if jumps {
+            *cursor = ptr::read(cursor.cast::<*mut u8>().add(1));
+        }
+        jumps
+    }
+}
+
+#[inline]
+fn prefetch_for_write(address: *const u8) {
+    // The intrinsic falls back to a read prefetch unless the whole program is built for a newer CPU.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and CPUs that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_of_every_size_cross_threads_whole_and_in_order() {
+        const RECORDS: u64 = 5000;
+        let size = |index: u64| {
+            if index % 997 == 5 { 3 * SEGMENT_BYTES } else { (index * 37 % 300) as usize }
+        };
+        let (mut writer, mut reader) = ring();
+        let writing = std::thread::spawn(move || {
+            for index in 0..RECORDS {
+                let record = writer.reserve(size(index) + 100);
+                // SAFETY: within the room reserved.
+                unsafe {
+                    record.write_bytes(index as u8, size(index));
+                    writer.publish(record.add(size(index)));
+                }
+            }
+        });
+        let mut released = 0;
+        while released < RECORDS {
+            reader.refresh();
+            // SAFETY: each call follows the one that its contract names.
+            unsafe {
+                while reader.peek().is_some() {
+                    reader.take();
+                }
+                for index in released..reader.taken() {
+                    let record = std::slice::from_raw_parts(reader.oldest(), size(index));
+                    assert!(record.iter().all(|&byte| byte == index as u8), "record {index}");
+                    reader.release();
+                }
+            }
+            released = reader.taken();
+        }
+        writing.join().unwrap();
+        assert_eq!(reader.shared.segments.lock().used.len(), 1);
+    }
+}

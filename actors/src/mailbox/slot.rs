@@ -1,0 +1,71 @@
+//! Where the owner publishes a buffer's address.
+//!
+//! A caller names a buffer before its actor has placed it. So operations carry a slot, which the
+//! actor fills and then publishes by advancing its memory timeline. The block may be promised to a
+//! new buffer as soon as it is freed, but the slot stays until the free's fence has completed,
+//! since held operations still name it.
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+
+use crate::Error;
+use crate::timeline::Points;
+
+const SLOTS_IN_CHUNK: usize = 64;
+
+#[derive(Default)]
+#[repr(align(64))]
+pub(crate) struct Placement {
+    pub address: u64,
+    pub bytes: u64,
+    /// The uses of the block's earlier owners, which every first use of a range must follow.
+    pub inherited: Points,
+    /// Why there is no block.
+    pub failure: Option<Error>,
+}
+
+/// A slot of a [`SlotStore`]. Like a `TimelineRef`, it is stored only inside its runtime.
+#[derive(Clone, Copy)]
+pub(crate) struct SlotRef(NonNull<UnsafeCell<Placement>>);
+
+// SAFETY: the contracts of `get` and `set` order every access.
+unsafe impl Send for SlotRef {}
+
+impl SlotRef {
+    /// # Safety
+    /// The slot's placement has been published, and its free has not completed.
+    #[inline]
+    pub unsafe fn get<'a>(self) -> &'a Placement {
+        // SAFETY: nothing writes the slot in that time.
+        unsafe { &*self.0.as_ref().get() }
+    }
+
+    /// # Safety
+    /// The caller is the owner's actor, and is handling this slot's request to be placed.
+    #[inline]
+    pub unsafe fn set(self, placement: Placement) {
+        // SAFETY: the last buffer's users have completed, and the next one's wait for publication.
+        unsafe { *self.0.as_ref().get() = placement };
+    }
+}
+
+/// Owns a device's slots, at addresses that never change.
+#[derive(Default)]
+pub(crate) struct SlotStore {
+    chunks: Vec<Vec<UnsafeCell<Placement>>>,
+    pub vacant: Vec<SlotRef>,
+}
+
+impl SlotStore {
+    #[inline]
+    pub fn take(&mut self) -> SlotRef {
+        loop {
+            if let Some(slot) = self.vacant.pop() {
+                return slot;
+            }
+            let chunk: Vec<_> = (0..SLOTS_IN_CHUNK).map(|_| UnsafeCell::default()).collect();
+            self.vacant.extend(chunk.iter().rev().map(|slot| SlotRef(NonNull::from(slot))));
+            self.chunks.push(chunk);
+        }
+    }
+}

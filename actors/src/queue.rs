@@ -1,0 +1,280 @@
+//! Where work is submitted, and what it waits for besides its buffers.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::device::DeviceHandle;
+use crate::ledger::{Class, DeviceState, Submission, Use};
+use crate::mailbox::{Extras, Payload};
+use crate::work::{End, Issue, Progress, Work};
+use crate::{Backend, Device, Error, ErrorKind, Fence, Result, Semaphore};
+
+/// Values that operations keep alive. The lock is never taken: it makes any `Send` value shareable.
+pub(crate) type Kept = Arc<dyn Send + Sync>;
+
+/// A place to submit operations: a [`Device`] or a [`Stream`], both of which dereference to this,
+/// or what [`after`](Self::after) and [`keep`](Self::keep) make of one.
+///
+/// An operation returns at once, with a [`Fence`]. It takes effect as if all operations ran one at
+/// a time, in the order submitted: it waits for earlier ones that write what it reads or that use
+/// what it writes, on any device. Its arguments are borrowed for the call alone, and may be dropped
+/// right after it. A call blocks only while its stream is [full](crate::Builder::queue_depth).
+///
+/// If an operation fails, the ranges that it writes are poisoned. Operations that read them are
+/// skipped and fail with the same error, until something overwrites those ranges.
+///
+/// # Errors
+/// Every operation returns misuse at once, and then changes nothing: an argument on the
+/// [wrong device](ErrorKind::WrongDevice), a read of [unwritten](ErrorKind::Unwritten) memory, or a
+/// call [from inside a kernel](ErrorKind::InvalidUse), [after shutdown](ErrorKind::ShutDown) or
+/// [on a stream that stays full](ErrorKind::Stalled).
+#[derive(Clone)]
+pub struct Queue {
+    pub(crate) handle: Arc<DeviceHandle>,
+    stream: Option<Arc<StreamLease>>,
+    after: Fence,
+    kept: Option<Kept>,
+}
+
+/// An operation, but for its work.
+pub(crate) struct Call<'a> {
+    pub name: &'static str,
+    pub class: Class,
+    pub uses: &'a [Use<'a>],
+    /// The second device of a copy.
+    pub other: Option<&'a DeviceState>,
+    pub staged_bytes: u64,
+    pub touches_host: bool,
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    pub fn new(name: &'static str, class: Class, uses: &'a [Use<'a>]) -> Self {
+        Self { name, class, uses, other: None, staged_bytes: 0, touches_host: false }
+    }
+}
+
+impl Queue {
+    pub(crate) fn new(handle: Arc<DeviceHandle>) -> Self {
+        Self { handle, stream: None, after: Fence::default(), kept: None }
+    }
+
+    /// The device that runs this queue's operations.
+    pub fn device(&self) -> Device {
+        Device::from_handle(Arc::clone(&self.handle))
+    }
+
+    /// What runs this queue's operations.
+    #[inline]
+    pub fn backend(&self) -> Backend {
+        if self.handle.architecture.is_some() { Backend::Cuda } else { Backend::Host }
+    }
+
+    /// A queue whose operations also wait for `fence`, and are skipped if it fails. A kernel that
+    /// waits holds up the later operations of its stream.
+    ///
+    /// ```
+    /// # fn main() -> fencework::Result<()> {
+    /// let rt = fencework::Runtime::host(2)?;
+    /// let (d0, d1) = (rt.device(0)?, rt.device(1)?);
+    /// let first = d0.host((), |()| print!("one, "))?;
+    /// d1.after(&first).host((), |()| println!("two"))?.wait()?;
+    /// assert!(first.poll().is_some());
+    /// # Ok(()) }
+    /// ```
+    #[must_use = "only operations on the returned queue wait"]
+    pub fn after(&self, fence: impl Into<Fence>) -> Self {
+        let fence = fence.into();
+        let after =
+            if self.after.is_empty() { fence } else { Fence::all([self.after.clone(), fence]) };
+        Self {
+            handle: Arc::clone(&self.handle),
+            stream: self.stream.clone(),
+            after,
+            kept: self.kept.clone(),
+        }
+    }
+
+    /// A queue whose operations keep `value` alive until they have ended, in success or failure.
+    /// It is then dropped on a helper thread, or with the returned queue if that lives longer.
+    #[must_use = "only operations on the returned queue keep the value"]
+    pub fn keep(&self, value: impl Send + 'static) -> Self {
+        Self { kept: Some(Arc::new((Mutex::new(value), self.kept.clone()))), ..self.clone() }
+    }
+
+    /// An empty operation on this stream, or on the device's compute stream. Its fence resolves
+    /// once the stream's earlier operations have ended, but does not carry their failures.
+    ///
+    /// # Errors
+    /// See [`Queue`].
+    #[track_caller]
+    pub fn barrier(&self) -> Result<Fence> {
+        self.submit(Call::new("barrier", Class::Compute, &[]), Signal(None))
+    }
+
+    /// Raises `semaphore` to `value` once the earlier operations of this stream, or of the device's
+    /// compute stream, have ended. If a fence given to [`after`](Self::after) fails, the semaphore
+    /// fails instead.
+    ///
+    /// # Errors
+    /// See [`Queue`]. The fence fails if `value` is then not above the semaphore's.
+    #[track_caller]
+    pub fn signal(&self, semaphore: &Semaphore, value: u64) -> Result<Fence> {
+        if !Arc::ptr_eq(&semaphore.0.timeline.home, &self.handle.state.home) {
+            return Err(Error::here(
+                ErrorKind::WrongDevice,
+                "the semaphore belongs to another runtime",
+            ));
+        }
+        self.submit(
+            Call::new("signal", Class::Compute, &[]),
+            Signal(Some((semaphore.clone(), value))),
+        )
+    }
+
+    pub(crate) fn is_stream(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn submit<W: Work>(&self, call: Call<'_>, work: W) -> Result<Fence> {
+        self.submit_on(&self.handle.state, call, work)
+    }
+
+    /// `device` is this queue's own, unless the queue is on no stream.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn submit_on<W: Work>(
+        &self,
+        device: &DeviceState,
+        call: Call<'_>,
+        work: W,
+    ) -> Result<Fence> {
+        let work = ManuallyDrop::new(work);
+        // SAFETY: the work is dropped only if it was not sent.
+        let sent = unsafe { self.send(device, &call, &Payload::of(&work)) };
+        if sent.is_err() {
+            drop(ManuallyDrop::into_inner(work));
+        }
+        sent
+    }
+
+    /// # Safety
+    /// On success the payload's work has been moved.
+    #[track_caller]
+    unsafe fn send(
+        &self,
+        device: &DeviceState,
+        call: &Call<'_>,
+        payload: &Payload<'_>,
+    ) -> Result<Fence> {
+        let Call { name, class, uses, other, staged_bytes, touches_host } = *call;
+        for (position, argument) in uses.iter().enumerate() {
+            let owner = argument.region.device();
+            if !std::ptr::eq(owner, device)
+                && !other.is_some_and(|other| std::ptr::eq(owner, other))
+            {
+                return Err(wrong_device(
+                    name,
+                    &format!("buffer argument {}", position + 1),
+                    device,
+                    owner,
+                ));
+            }
+        }
+        let extras = (self.kept.is_some() || touches_host).then(|| {
+            Box::new(Extras { host_waits: Vec::new(), kept: self.kept.clone(), touches_host })
+        });
+        let lane = self.stream.as_ref().map(|lease| lease.lane);
+        let mut submission =
+            Submission { name, class, lane, uses, other, staged_bytes, after: &self.after, extras };
+        // SAFETY: the same contract.
+        unsafe { device.submit(&mut submission, payload) }
+    }
+}
+
+#[cold]
+#[track_caller]
+pub(crate) fn wrong_device(
+    name: &str,
+    what: &str,
+    device: &DeviceState,
+    owner: &DeviceState,
+) -> Error {
+    let whose = if Arc::ptr_eq(&device.home, &owner.home) { "" } else { " of another runtime" };
+    let why = format!(
+        "`{name}` runs on device {}, but its {what} is on device {}{whose}",
+        device.index, owner.index
+    );
+    Error::here(ErrorKind::WrongDevice, why)
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let stream = self.stream.as_ref().map(|lease| lease.lane);
+        f.debug_struct("Queue")
+            .field("device", &self.device())
+            .field("stream", &stream)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Does nothing on the device, and signals the semaphore, if any, on completion.
+struct Signal(Option<(Semaphore, u64)>);
+
+impl Work for Signal {
+    fn issue(&mut self, _: &mut Issue<'_>) -> Result<Progress> {
+        Ok(Progress::Done)
+    }
+
+    fn finish(self, end: &End<'_>) -> Result<()> {
+        match (self.0, end.failure) {
+            (Some((semaphore, value)), None) => semaphore.0.signal(value)?,
+            (Some((semaphore, _)), Some(cause)) => semaphore.0.fail(cause.clone()),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+}
+
+/// A sequence of operations on one device, which run in the order submitted.
+///
+/// It dereferences to a [`Queue`], which has the operations. Buffers order work across streams by
+/// themselves, so a stream is needed only to let independent kernels overlap, or to hold some work
+/// behind a semaphore without holding up the rest. Dropping one cancels nothing.
+#[derive(Clone, Debug)]
+pub struct Stream(Queue);
+
+struct StreamLease {
+    device: Arc<DeviceState>,
+    lane: usize,
+}
+
+impl Drop for StreamLease {
+    fn drop(&mut self) {
+        self.device.close_stream(self.lane);
+    }
+}
+
+impl Stream {
+    #[track_caller]
+    pub(crate) fn open(handle: &Arc<DeviceHandle>) -> Result<Self> {
+        let lease =
+            StreamLease { lane: handle.state.open_stream()?, device: Arc::clone(&handle.state) };
+        Ok(Self(Queue { stream: Some(Arc::new(lease)), ..Queue::new(Arc::clone(handle)) }))
+    }
+}
+
+impl Deref for Stream {
+    type Target = Queue;
+
+    #[inline]
+    fn deref(&self) -> &Queue {
+        &self.0
+    }
+}

@@ -1,0 +1,128 @@
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::plan::{Choice, Plan};
+use super::{Owner, Runtime};
+use crate::ledger::Limits;
+use crate::{Device, Error, ErrorKind, Result};
+
+/// Chooses a [`Runtime`]'s devices and limits. Devices are numbered in the order in which they are
+/// added, and GPUs and host devices may be mixed. With none added, there is one host device.
+///
+/// ```
+/// # fn main() -> fencework::Result<()> {
+/// let rt = fencework::Runtime::builder().host(4).capacity(64 << 20).build()?;
+/// assert_eq!(rt.device(3)?.memory().capacity, 64 << 20);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(super) choices: Vec<Choice>,
+    pub(super) capacity: Option<u64>,
+    pub(super) peer_access: bool,
+    pub(super) limits: Limits,
+    pub(super) stall_timeout: Duration,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            choices: Vec::new(),
+            capacity: None,
+            peer_access: true,
+            limits: Limits { operations: 4096, staged_bytes: 256 << 20 },
+            stall_timeout: Duration::from_secs(60),
+        }
+    }
+}
+
+impl Builder {
+    fn with(mut self, choice: Choice) -> Self {
+        self.choices.push(choice);
+        self
+    }
+
+    /// Adds `count` host devices.
+    pub fn host(self, count: usize) -> Self {
+        self.with(Choice::Host(count))
+    }
+
+    /// Adds a device on each of these GPUs, by CUDA ordinal. An ordinal may be repeated, for
+    /// several devices on one GPU.
+    pub fn gpus(self, ordinals: impl IntoIterator<Item = usize>) -> Self {
+        self.with(Choice::Gpus(ordinals.into_iter().collect()))
+    }
+
+    /// Adds a device on each GPU that the process can see.
+    pub fn all_gpus(self) -> Self {
+        self.with(Choice::AllGpus)
+    }
+
+    /// Adds CUDA devices where there is a GPU and host devices where there is none, and says which
+    /// on standard error. With `None` that is every GPU, or one host device. A `count` above the
+    /// number of GPUs shares them in turn.
+    ///
+    /// It never falls back to the host where a GPU was meant: a broken driver is an error, and so
+    /// is finding no GPU under `torchrun`, `mpirun` or `srun`, or with GPUs named in
+    /// `CUDA_VISIBLE_DEVICES`. `FENCEWORK_BACKEND=host` or `cuda` overrides the choice.
+    pub fn detect(self, count: impl Into<Option<usize>>) -> Self {
+        self.with(Choice::Detect(count.into()))
+    }
+
+    /// The most memory that each device may use. It takes only what it needs.
+    ///
+    /// By default, the devices of one GPU evenly share what is free on it, less 512 MiB or a
+    /// sixteenth for libraries, and host devices evenly share the machine's memory.
+    pub fn capacity(mut self, bytes: u64) -> Self {
+        self.capacity = Some(bytes);
+        self
+    }
+
+    /// With `false`, every copy between CUDA devices goes through pinned host memory, as it does
+    /// between GPUs that have no peer access.
+    pub fn peer_access(mut self, is_used: bool) -> Self {
+        self.peer_access = is_used;
+        self
+    }
+
+    /// How many operations a stream holds before a further call blocks. The default is 4,096.
+    pub fn queue_depth(mut self, operations: usize) -> Self {
+        self.limits.operations = operations as u64;
+        self
+    }
+
+    /// How many bytes of pending uploads and reads a stream holds before a further one blocks. A
+    /// single one may be larger. The default is 256 MiB.
+    pub fn staged_bytes_max(mut self, bytes: u64) -> Self {
+        self.limits.staged_bytes = bytes;
+        self
+    }
+
+    /// How long a call blocks behind an unsignalled semaphore, for room on a stream or in memory,
+    /// before it returns [`Stalled`](ErrorKind::Stalled). The default is 60 seconds.
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.stall_timeout = timeout;
+        self
+    }
+
+    /// Starts the devices.
+    ///
+    /// # Errors
+    /// [`Unavailable`](ErrorKind::Unavailable) if a GPU or the driver is missing or broken, and
+    /// [`InvalidUse`](ErrorKind::InvalidUse) for no devices or over 4,096, a queue depth of zero,
+    /// or a capacity above a GPU's memory.
+    #[track_caller]
+    pub fn build(self) -> Result<Runtime> {
+        let site = Location::caller();
+        if self.limits.operations == 0 {
+            return Err(Error::here(ErrorKind::InvalidUse, "the queue depth must be at least 1"));
+        }
+        let owner = Plan::new(&self).and_then(|plan| Owner::start(plan, &self));
+        let owner = Arc::new(owner.map_err(|error| error.or_at(site))?);
+        let devices =
+            (0..owner.core.devices.len()).map(|index| Device::new(&owner, index)).collect();
+        Ok(Runtime { devices, owner })
+    }
+}

@@ -1,0 +1,67 @@
+//! Chooses a backend from the machine and the environment.
+
+use std::env;
+
+use fencework_devices::cuda::{self, Gpu};
+
+use crate::{Error, ErrorKind, Result};
+
+const OVERRIDE: &str = "FENCEWORK_BACKEND";
+
+/// A variable that each launcher sets in the processes that it starts.
+const LAUNCHERS: [(&str, &str); 5] = [
+    ("TORCHELASTIC_RUN_ID", "torchrun"),
+    ("OMPI_COMM_WORLD_SIZE", "mpirun"),
+    ("SLURM_STEP_ID", "srun"),
+    ("PMI_RANK", "mpiexec"),
+    ("LOCAL_RANK", "a launcher"),
+];
+
+pub(super) enum Found {
+    Gpus(Vec<Gpu>),
+    /// With the reason.
+    Host(String),
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+pub(super) fn detect() -> Result<Found> {
+    let gpus = match variable(OVERRIDE) {
+        None => cuda::gpus(),
+        Some(name) if name.eq_ignore_ascii_case("host") => {
+            return Ok(Found::Host(format!("{OVERRIDE}={name}")));
+        }
+        Some(name) if name.eq_ignore_ascii_case("cuda") => {
+            return cuda::gpus().map(Found::Gpus).map_err(|error| {
+                Error::from_backend(error).within(format_args!("{OVERRIDE}={name}"))
+            });
+        }
+        Some(name) => {
+            let why = format!("{OVERRIDE} is {name:?}, and must be \"host\" or \"cuda\"");
+            return Err(Error::new(ErrorKind::InvalidUse, why));
+        }
+    };
+    let problem = match (gpus, sign_of_gpus()) {
+        (Ok(gpus), _) => return Ok(Found::Gpus(gpus)),
+        (Err(fencework_devices::Error::NoGpu(why)), None) => return Ok(Found::Host(why)),
+        (Err(fencework_devices::Error::NoGpu(why)), Some(sign)) => format!("{sign}, but {why}"),
+        (Err(broken), _) => broken.to_string(),
+    };
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format_args!("{problem}; to run on the CPU, set {OVERRIDE}=host"),
+    ))
+}
+
+/// Why this process was meant to have a GPU.
+fn sign_of_gpus() -> Option<String> {
+    // `-1` is the usual way to hide every GPU, and `NoDevFiles` is Slurm's.
+    let named = variable("CUDA_VISIBLE_DEVICES")
+        .filter(|list| !list.starts_with('-') && list != "NoDevFiles");
+    let launcher = LAUNCHERS.iter().find(|(name, _)| variable(name).is_some());
+    (named.map(|list| format!("CUDA_VISIBLE_DEVICES names GPUs ({list})"))).or(launcher
+        .map(|(name, launcher)| format!("this process was started by {launcher} ({name} is set)")))
+}

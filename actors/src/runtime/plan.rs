@@ -1,0 +1,161 @@
+//! Turns a builder's choices into a topology, and a way to open each device.
+
+use fencework_devices::Backend;
+use fencework_devices::cuda::{self, CudaBackend, CudaConfig, Gpu};
+use fencework_devices::host::{self, HostBackend};
+use fencework_topology::{Space, Topology};
+
+use super::Builder;
+use super::detect::{Found, detect};
+use crate::{Error, ErrorKind, Result};
+
+/// Each device has a thread.
+const DEVICES_MAX: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub(super) enum Choice {
+    Host(usize),
+    Gpus(Vec<usize>),
+    AllGpus,
+    Detect(Option<usize>),
+}
+
+/// How to open one device, on its actor's thread.
+pub(super) enum Opening {
+    Host { capacity: u64 },
+    Cuda { config: CudaConfig, architecture: u32 },
+}
+
+impl Opening {
+    pub fn open(&self) -> Result<Box<dyn Backend>> {
+        let backend: fencework_devices::Result<Box<dyn Backend>> = match self {
+            Self::Host { capacity } => HostBackend::open(*capacity).map(|host| Box::new(host) as _),
+            Self::Cuda { config, .. } => CudaBackend::open(config).map(|cuda| Box::new(cuda) as _),
+        };
+        backend.map_err(Error::from_backend)
+    }
+
+    /// The compute capability, if the device runs CUDA kernels.
+    pub fn architecture(&self) -> Option<u32> {
+        match self {
+            Self::Host { .. } => None,
+            Self::Cuda { architecture, .. } => Some(*architecture),
+        }
+    }
+}
+
+pub(super) struct Plan {
+    pub topology: Topology,
+    pub openings: Vec<Opening>,
+}
+
+impl Plan {
+    pub fn new(builder: &Builder) -> Result<Self> {
+        let mut chosen = if builder.choices.is_empty() { vec![None] } else { Vec::new() };
+        for choice in &builder.choices {
+            chosen.extend(resolve(choice)?);
+        }
+        check_count(chosen.len())?;
+        let mut topology = Topology::default();
+        for gpu in &chosen {
+            topology.add_device(gpu.as_ref().map_or_else(host::describe, |gpu| gpu.info.clone()));
+        }
+        let gpus =
+            || chosen.iter().enumerate().filter_map(|(index, gpu)| Some((index, gpu.as_ref()?)));
+        let mut openings = Vec::new();
+        for (index, gpu) in chosen.iter().enumerate() {
+            let info = topology.devices()[index].clone();
+            let shares =
+                topology.devices().iter().filter(|other| other.space == info.space).count() as u64;
+            let Some(gpu) = gpu else {
+                openings.push(Opening::Host {
+                    capacity: builder.capacity.unwrap_or(info.memory_bytes / shares),
+                });
+                continue;
+            };
+            if let Some(capacity) =
+                builder.capacity.filter(|&capacity| capacity > info.memory_bytes)
+            {
+                let why = format!(
+                    "a capacity of {capacity} bytes is more than the {} of {}",
+                    info.memory_bytes, info.name
+                );
+                return Err(Error::new(ErrorKind::InvalidUse, why));
+            }
+            let mut readers = vec![ordinal(gpu)];
+            for (other, reader) in gpus().filter(|_| builder.peer_access) {
+                if cuda::can_read(reader, gpu).map_err(Error::from_backend)? {
+                    topology.add_link(index, other);
+                    readers.push(ordinal(reader));
+                }
+            }
+            readers.sort_unstable();
+            readers.dedup();
+            let config =
+                CudaConfig { gpu: ordinal(gpu), readers, capacity: builder.capacity, shares };
+            openings.push(Opening::Cuda { config, architecture: gpu.architecture });
+        }
+        Ok(Self { topology, openings })
+    }
+}
+
+fn ordinal(gpu: &Gpu) -> usize {
+    let Space::Gpu(ordinal) = gpu.info.space else { unreachable!("a GPU has a GPU's memory") };
+    ordinal
+}
+
+fn check_count(count: usize) -> Result<usize> {
+    if !(1..=DEVICES_MAX).contains(&count) {
+        let why = format!("a runtime needs from 1 to {DEVICES_MAX} devices, not {count}");
+        return Err(Error::new(ErrorKind::InvalidUse, why));
+    }
+    Ok(count)
+}
+
+/// The GPU of each device that `choice` adds, or `None` for a host device.
+fn resolve(choice: &Choice) -> Result<Vec<Option<Gpu>>> {
+    let visible = || cuda::gpus().map_err(Error::from_backend);
+    match choice {
+        Choice::Host(0) => Ok(Vec::new()),
+        Choice::Host(count) => Ok(vec![None; check_count(*count)?]),
+        Choice::AllGpus => Ok(visible()?.into_iter().map(Some).collect()),
+        Choice::Gpus(ordinals) => {
+            let gpus = visible()?;
+            let missing = |ordinal| {
+                Error::new(
+                    ErrorKind::Unavailable,
+                    format_args!("there is no GPU {ordinal} among the {} visible", gpus.len()),
+                )
+            };
+            ordinals
+                .iter()
+                .map(|&ordinal| {
+                    gpus.get(ordinal).cloned().map(Some).ok_or_else(|| missing(ordinal))
+                })
+                .collect()
+        }
+        Choice::Detect(count) => {
+            let count = count.map(check_count).transpose()?;
+            let plural = |count: usize| if count == 1 { "" } else { "s" };
+            match detect()? {
+                Found::Host(reason) => {
+                    let count = count.unwrap_or(1);
+                    eprintln!(
+                        "fencework: running on {count} host device{}, since {reason}",
+                        plural(count)
+                    );
+                    Ok(vec![None; count])
+                }
+                Found::Gpus(gpus) => {
+                    let count = count.unwrap_or(gpus.len());
+                    let (used, name) = (count.min(gpus.len()), &gpus[0].info.name);
+                    eprintln!(
+                        "fencework: running on {count} CUDA device{}, on {used} x {name}",
+                        plural(count)
+                    );
+                    Ok(gpus.into_iter().map(Some).cycle().take(count).collect())
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Timelines: what has completed, what has failed, and what is gated.
+//!
+//! The n-th operation of a stream is the point n of that stream's timeline. A point completes only
+//! after every point that it waited for, whether it succeeded or not. Reuse of memory rests on that.
+
+mod counter;
+mod events;
+mod gates;
+
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+pub(crate) use counter::{Counter, Ticket};
+pub(crate) use events::Events;
+pub(crate) use gates::{Gate, GateSet, Gates};
+
+use crate::Error;
+use crate::error::Site;
+use crate::home::Home;
+
+pub(crate) struct Timeline {
+    pub completed: Counter,
+    /// Present where work completes after it is issued.
+    pub events: Option<Box<Events>>,
+    pub gates: Gates,
+    pub home: Arc<Home>,
+    /// Where the semaphore was made, if this is one.
+    pub semaphore: Option<Site>,
+    /// The highest failed value, which spares most lookups the lock.
+    failed_max: AtomicU64,
+    /// Runs of values that failed with one cause: last value to first value and cause.
+    failures: Mutex<BTreeMap<u64, (u64, Error)>>,
+}
+
+impl Timeline {
+    pub fn new(home: &Arc<Home>) -> Self {
+        Self {
+            completed: Counter::new(0),
+            events: None,
+            gates: Gates::default(),
+            home: Arc::clone(home),
+            semaphore: None,
+            failed_max: AtomicU64::new(0),
+            failures: Mutex::default(),
+        }
+    }
+
+    pub fn for_stream(home: &Arc<Home>, has_events: bool) -> Self {
+        Self { events: has_events.then(Box::default), ..Self::new(home) }
+    }
+
+    pub fn for_semaphore(home: &Arc<Home>, value: u64, site: Site) -> Self {
+        Self { completed: Counter::new(value), semaphore: Some(site), ..Self::new(home) }
+    }
+
+    /// Fails the values `first..=last`. This comes before they are published as issued or complete.
+    pub fn fail(&self, mut first: u64, last: u64, cause: Error) {
+        let mut failures = self.failures.lock();
+        if let Some(&(earlier, ref same)) = failures.get(&(first - 1))
+            && same.is_same(&cause)
+        {
+            failures.remove(&(first - 1));
+            first = earlier;
+        }
+        failures.insert(last, (first, cause));
+        self.failed_max.fetch_max(last, Ordering::Release);
+    }
+
+    /// The earliest failure among the values `first..=last`.
+    #[inline]
+    pub fn failure(&self, first: u64, last: u64) -> Option<Error> {
+        if first.max(1) > self.failed_max.load(Ordering::Acquire) {
+            None
+        } else {
+            self.find_failure(first, last)
+        }
+    }
+
+    #[cold]
+    fn find_failure(&self, first: u64, last: u64) -> Option<Error> {
+        let failures = self.failures.lock();
+        let (_, (start, cause)) = failures.range(first..).next()?;
+        (*start <= last).then(|| cause.clone())
+    }
+
+    pub fn unseen_failures(&self) -> Vec<Error> {
+        let failures = self.failures.lock();
+        failures
+            .values()
+            .filter(|(_, cause)| !cause.is_seen())
+            .map(|(_, cause)| cause.clone())
+            .collect()
+    }
+
+    /// Says that someone will wait for `value`, so that its owner marks it with an event promptly.
+    #[inline]
+    pub fn demand(&self, value: u64) {
+        if let Some(events) = &self.events {
+            events.demand(value);
+        }
+    }
+}
+
+/// A stream's timeline, named without counting references.
+///
+/// A runtime keeps its streams' timelines until it is dropped itself, and a `TimelineRef` is stored
+/// only in that runtime's ledgers, mailboxes and actors. Users' fences hold an `Arc` instead.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct TimelineRef(NonNull<Timeline>);
+
+// SAFETY: it stands for `&Timeline`, and `Timeline` is `Sync`.
+unsafe impl Send for TimelineRef {}
+// SAFETY: as above.
+unsafe impl Sync for TimelineRef {}
+
+impl TimelineRef {
+    /// # Safety
+    /// The timeline outlives every copy of the result.
+    #[inline]
+    pub unsafe fn new(timeline: &Timeline) -> Self {
+        Self(NonNull::from(timeline))
+    }
+}
+
+impl Deref for TimelineRef {
+    type Target = Timeline;
+
+    #[inline]
+    fn deref(&self) -> &Timeline {
+        // SAFETY: promised to `new`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+/// One operation of one stream.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub(crate) struct Point {
+    pub timeline: TimelineRef,
+    pub value: u64,
+}
+
+impl Point {
+    #[inline]
+    pub fn is_complete(&self) -> bool {
+        self.timeline.completed.get() >= self.value
+    }
+
+    pub fn is_gated(&self) -> bool {
+        let mut gates = GateSet::default();
+        self.timeline.gates.collect(self.value, None, &mut gates);
+        !gates.is_empty()
+    }
+}
+
+/// The latest point on each of a few timelines.
+#[derive(Clone, Default, PartialEq, Eq, Debug)]
+pub(crate) struct Points(SmallVec<[Point; 2]>);
+
+impl Points {
+    #[inline]
+    pub fn add(&mut self, point: Point) {
+        match self.0.iter_mut().find(|known| known.timeline == point.timeline) {
+            Some(known) => known.value = known.value.max(point.value),
+            None => self.0.push(point),
+        }
+    }
+
+    #[inline]
+    pub fn add_all(&mut self, points: &[Point]) {
+        points.iter().for_each(|&point| self.add(point));
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    /// Forgets the points that have completed, and says whether any is left.
+    pub fn keep_pending(&mut self) -> bool {
+        self.0.retain(|point| !point.is_complete());
+        !self.0.is_empty()
+    }
+}
+
+impl Deref for Points {
+    type Target = [Point];
+
+    #[inline]
+    fn deref(&self) -> &[Point] {
+        &self.0
+    }
+}
+
+/// A point that an operation follows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wait {
+    pub point: Point,
+    /// How many values, ending with the point's, pass their failure on. It is zero where only the
+    /// order matters. So a range is poisoned exactly while its last writer is a failed operation.
+    pub inputs: u64,
+}
+
+impl Wait {
+    #[inline]
+    pub fn order(point: Point) -> Self {
+        Self { point, inputs: 0 }
+    }
+
+    #[inline]
+    pub fn failure(&self) -> Option<Error> {
+        let Point { timeline, value } = self.point;
+        if self.inputs == 0 { None } else { timeline.failure(value + 1 - self.inputs, value) }
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn test_timeline() -> TimelineRef {
+    let home = Arc::new(Home::new(std::time::Duration::MAX));
+    // SAFETY: it is leaked.
+    unsafe { TimelineRef::new(Box::leak(Box::new(Timeline::new(&home)))) }
+}

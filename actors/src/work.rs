@@ -1,0 +1,92 @@
+//! What an operation does when its turn comes.
+
+use std::slice;
+
+use fencework_devices::cuda::CudaBackend;
+use fencework_devices::{Backend, StreamId};
+
+use crate::error::Site;
+use crate::mailbox::Access;
+use crate::pool::ALIGNMENT;
+use crate::runtime::Helper;
+use crate::{Error, Result};
+
+/// The part of an operation that is particular to it. It lives in its lane until it completes.
+pub(crate) trait Work: Send + Sized + 'static {
+    /// Starts the work, which follows all its waits. A skipped operation is never issued.
+    fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress>;
+
+    /// Runs just before the operation completes, however it went, if the type needs dropping.
+    fn finish(self, _: &End<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Done,
+    /// A piece has been started. Issue it again.
+    Partial,
+    /// Nothing has been started, since staging memory is full. Issue it again.
+    Starved,
+}
+
+/// The device and stream on which work is issued, and its arguments in order.
+pub(crate) struct Issue<'a> {
+    pub(crate) backend: &'a mut dyn Backend,
+    pub(crate) stream: StreamId,
+    pub(crate) arguments: Addresses<'a>,
+    pub(crate) fault: &'a mut Option<Error>,
+}
+
+impl Issue<'_> {
+    /// Interprets the backend's answer. A fault is that of some earlier operation, so this one is
+    /// put back, to fail with all the others once the device has been stopped.
+    #[inline]
+    pub(crate) fn started(
+        &mut self,
+        answer: fencework_devices::Result<Progress>,
+    ) -> Result<Progress> {
+        match answer {
+            Err(fault @ fencework_devices::Error::Lost(_)) => {
+                self.fault.get_or_insert(Error::from_backend(fault));
+                Ok(Progress::Starved)
+            }
+            answer => answer.map_err(Error::from_backend),
+        }
+    }
+
+    /// Only CUDA devices are sent work that asks for this.
+    pub(crate) fn cuda(backend: &mut dyn Backend) -> &mut CudaBackend {
+        backend.cuda().expect("the caller checked the backend")
+    }
+}
+
+/// The placed ranges of an operation that is being issued.
+pub struct Addresses<'a>(slice::Iter<'a, Access>);
+
+impl<'a> Addresses<'a> {
+    /// # Safety
+    /// Every slot has been placed with success, and stays so while the result is used.
+    #[inline]
+    pub(crate) unsafe fn new(accesses: &'a [Access]) -> Self {
+        Self(accesses.iter())
+    }
+
+    /// The address and the bytes of the next argument. An empty one gets an aligned, dangling one.
+    #[inline]
+    pub(crate) fn next_range(&mut self) -> (u64, u64) {
+        let access = self.0.next().expect("work takes the arguments that it declared");
+        // SAFETY: promised to `new`.
+        let address =
+            access.slot.map_or(ALIGNMENT, |slot| unsafe { slot.get() }.address + access.offset);
+        (address, access.bytes)
+    }
+}
+
+/// How an operation ended.
+pub(crate) struct End<'a> {
+    pub failure: Option<&'a Error>,
+    pub site: Site,
+    pub helper: &'a Helper,
+}
