@@ -62,14 +62,14 @@ use crate::{Error, ErrorKind, Fence, Queue, Result};
 macro_rules! kernel {
     ($(
         $(#[$attribute:meta])*
-        $visibility:vis fn $name:ident $(<$($generic:ident $(: $bound:path)?),+>)? ($($parameters:tt)*);
+        $(pub $(($($scope:tt)+))?)? fn $name:ident $(<$($generic:ident $(: $bound:path)?),+>)? ($($parameters:tt)*);
         $(require $conditions:tt;)?
         $(host $host:block)?
         $(unsafe cuda $grid:tt $(uses $uses:tt)? $body:literal)?
     )+) => {$(
         $crate::__kernel! {
             @parse [
-                [$(#[$attribute])*] [$visibility] $name [$($($generic $(: $bound)?),+)?]
+                [$(#[$attribute])*] [$(pub $(($($scope)+))?)?] $name [$($($generic $(: $bound)?),+)?]
                 [$($conditions)?] [$($host)?] [$($grid [$($uses)?] $body)?]
             ] [] $($parameters)*
         }

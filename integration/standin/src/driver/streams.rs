@@ -1,0 +1,81 @@
+//! Streams and events.
+
+use crate::machine::*;
+
+impl Machine {
+    /// Runs up to `tasks` toward the event, and says whether it is complete.
+    fn approach(&mut self, event: Handle, tasks: usize) -> Outcome {
+        let event = self.index(event, |machine| &machine.events)?;
+        let gpu = self.alive(self.events[event].gpu)?;
+        // An event that was never recorded is complete.
+        let Some((position, _)) = self.events[event].recorded else { return Ok(()) };
+        self.run(position, tasks);
+        self.alive(gpu)?;
+        if !self.schedule.reached(position) {
+            return Err(NOT_READY);
+        }
+        self.events[event].recorded.iter().for_each(|(_, snapshot)| self.order.observe(snapshot));
+        Ok(())
+    }
+}
+
+entry_points! {
+    fn cuStreamCreate(machine, stream: *mut Handle, flags: u32) {
+        let gpu = machine.current()?;
+        machine.require(flags == 1, INVALID_VALUE, "the stand-in has only non-blocking streams")?;
+        *stream = machine.streams.insert(Stream { gpu }) + 1;
+        Ok(())
+    }
+
+    /// Its handle is reused at once. Its work still runs, but the host learns nothing of that.
+    fn cuStreamDestroy_v2(machine, stream: Handle) {
+        let stream = machine.index(stream, |machine| &machine.streams)?;
+        let end = machine.schedule.end(stream);
+        machine.run(end, usize::MAX);
+        machine.streams.remove(stream);
+        Ok(())
+    }
+
+    fn cuStreamSynchronize(machine, stream: Handle) {
+        let stream = if stream == 0 { machine.own_stream(0) } else { machine.index(stream, |machine| &machine.streams) }?;
+        machine.synchronize(stream)
+    }
+
+    fn cuStreamWaitEvent(machine, stream: Handle, event: Handle, _flags: u32) {
+        let (stream, event) = (machine.own_stream(stream)?, machine.index(event, |machine| &machine.events)?);
+        match &machine.events[event].recorded {
+            Some((position, snapshot)) => {
+                machine.schedule.wait(stream, *position);
+                machine.order.wait(stream, snapshot);
+            }
+            None => machine.violate("the event was never recorded, so the wait does nothing"),
+        }
+        Ok(())
+    }
+
+    fn cuEventCreate(machine, event: *mut Handle, _flags: u32) {
+        machine.current().map(|gpu| *event = machine.events.insert(Event { gpu, recorded: None }) + 1)
+    }
+
+    fn cuEventDestroy_v2(machine, event: Handle) {
+        machine.index(event, |machine| &machine.events).map(|event| _ = machine.events.remove(event))
+    }
+
+    fn cuEventRecord(machine, event: Handle, stream: Handle) {
+        let (stream, event) = (machine.own_stream(stream)?, machine.index(event, |machine| &machine.events)?);
+        let is_own = machine.events[event].gpu == machine.streams[stream].gpu;
+        machine.require(is_own, INVALID_HANDLE, "the event and the stream are of different contexts")?;
+        machine.events[event].recorded = Some((machine.schedule.end(stream), machine.order.record(stream)));
+        Ok(())
+    }
+
+    /// The GPU gets anywhere from no further to all the way.
+    fn cuEventQuery(machine, event: Handle) {
+        let tasks = machine.random.choice([0, 0, 1, 4, usize::MAX, usize::MAX]).unwrap_or_default();
+        machine.approach(event, tasks)
+    }
+
+    fn cuEventSynchronize(machine, event: Handle) {
+        machine.approach(event, usize::MAX)
+    }
+}

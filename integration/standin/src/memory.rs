@@ -1,0 +1,169 @@
+//! Address ranges, physical allocations, mappings and pinned memory.
+
+use std::collections::BTreeMap;
+use std::ptr;
+
+use slab::Slab;
+
+use crate::control::Config;
+use crate::machine::{OUT_OF_MEMORY, Outcome};
+use crate::task::Touch;
+
+pub const GRANULARITY: u64 = 2 << 20;
+/// Set in every device address. The CPU faults on such an address, as it would on a real one.
+pub const DEVICE_BIT: u64 = 1 << 55;
+
+pub fn host_pointer(address: u64) -> *mut u8 {
+    (address & !DEVICE_BIT) as *mut u8
+}
+
+/// Pages of the process, which take memory only once they are written.
+pub struct Pages {
+    start: *mut libc::c_void,
+    length: usize,
+}
+
+unsafe impl Send for Pages {}
+
+impl Pages {
+    /// With room to start at a multiple of the granularity.
+    pub fn new(bytes: u64) -> Outcome<Self> {
+        let length = bytes.checked_add(GRANULARITY).ok_or(OUT_OF_MEMORY)? as usize;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let start = unsafe {
+            libc::mmap(ptr::null_mut(), length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
+        };
+        if start == libc::MAP_FAILED { Err(OUT_OF_MEMORY) } else { Ok(Self { start, length }) }
+    }
+
+    pub fn address(&self) -> u64 {
+        (self.start as u64).next_multiple_of(GRANULARITY)
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.length as u64 - GRANULARITY
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        unsafe { libc::munmap(self.start, self.length) };
+    }
+}
+
+pub struct Physical {
+    pub gpu: usize,
+    pub bytes: u64,
+    /// The handle, and each mapping.
+    pub references: usize,
+}
+
+pub struct Mapping {
+    pub bytes: u64,
+    pub physical: usize,
+    /// The GPUs that have been given access.
+    pub access: Vec<usize>,
+}
+
+pub struct Memory {
+    /// By device address.
+    pub reservations: BTreeMap<u64, Pages>,
+    pub mappings: BTreeMap<u64, Mapping>,
+    pub physical: Slab<Physical>,
+    /// By host address.
+    pub pinned: BTreeMap<u64, Pages>,
+    pub occupied: u64,
+    total: u64,
+}
+
+/// The entry of `map` that holds `address`, with its end.
+pub fn holding<T>(
+    map: &BTreeMap<u64, T>,
+    address: u64,
+    bytes: impl Fn(&T) -> u64,
+) -> Option<(&T, u64)> {
+    let (start, entry) = map.range(..=address).next_back()?;
+    Some((entry, start + bytes(entry))).filter(|&(_, end)| address < end)
+}
+
+impl Memory {
+    pub fn new(config: &Config) -> Self {
+        let (reservations, mappings, pinned) = Default::default();
+        Self {
+            reservations,
+            mappings,
+            physical: Slab::new(),
+            pinned,
+            occupied: 0,
+            total: config.memory_bytes,
+        }
+    }
+
+    pub fn free_bytes(&self, gpu: usize) -> u64 {
+        let used: u64 = self
+            .physical
+            .iter()
+            .filter(|(_, memory)| memory.gpu == gpu)
+            .map(|(_, memory)| memory.bytes)
+            .sum();
+        self.total.saturating_sub(used + self.occupied)
+    }
+
+    pub fn reserve(&mut self, bytes: u64) -> Outcome<u64> {
+        let pages = Pages::new(bytes)?;
+        let address = pages.address() | DEVICE_BIT;
+        self.reservations.insert(address, pages);
+        Ok(address)
+    }
+
+    pub fn create(&mut self, gpu: usize, bytes: u64) -> Outcome<usize> {
+        if bytes > self.free_bytes(gpu) {
+            return Err(OUT_OF_MEMORY);
+        }
+        Ok(self.physical.insert(Physical { gpu, bytes, references: 1 }))
+    }
+
+    pub fn release(&mut self, physical: usize) {
+        self.physical[physical].references -= 1;
+        if self.physical[physical].references == 0 {
+            self.physical.remove(physical);
+        }
+    }
+
+    /// The starts of the mappings that cover exactly this range.
+    pub fn whole_mappings(&self, address: u64, bytes: u64) -> Option<Vec<u64>> {
+        let (mut starts, mut next) = (Vec::new(), address);
+        while next < address + bytes {
+            starts.push(next);
+            next += self.mappings.get(&next)?.bytes;
+        }
+        (bytes > 0 && next == address + bytes).then_some(starts)
+    }
+
+    pub fn is_pinned(&self, address: u64, bytes: u64) -> bool {
+        holding(&self.pinned, address, Pages::bytes).is_some_and(|(_, end)| address + bytes <= end)
+    }
+
+    /// Whether work on `gpu` may make this access.
+    pub fn check(&self, touch: &Touch, gpu: usize) -> Result<(), String> {
+        let mut next = touch.address;
+        while touch.is_on_device() && next < touch.range().end {
+            let (mapping, end) = holding(&self.mappings, next, |mapping| mapping.bytes)
+                .ok_or_else(|| format!("{next:#x} is not mapped"))?;
+            if !mapping.access.contains(&gpu) {
+                return Err(format!("GPU {gpu} has not been given access to {next:#x}"));
+            }
+            next = end;
+        }
+        Ok(())
+    }
+
+    pub fn counts(&self) -> [(&'static str, usize); 4] {
+        [
+            ("address ranges", self.reservations.len()),
+            ("mappings", self.mappings.len()),
+            ("physical allocations", self.physical.len()),
+            ("pinned allocations", self.pinned.len()),
+        ]
+    }
+}
