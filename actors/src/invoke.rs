@@ -12,6 +12,8 @@ use crate::{Error, Fence, Result};
 thread_local! {
     /// The length of `SCOPES`, which is cheaper to read.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
+    /// Whether one of them was given a fence to wait for.
+    static HAS_WAITS: Cell<bool> = const { Cell::new(false) };
     /// The invocations that this thread is inside, outermost first.
     static SCOPES: RefCell<Vec<Scope>> = const { RefCell::new(Vec::new()) };
 }
@@ -50,8 +52,8 @@ fn with_innermost<R>(home: &Arc<Home>, visit: impl FnOnce(&mut Scope) -> R) -> O
 }
 
 #[inline]
-pub(crate) fn is_inside() -> bool {
-    DEPTH.get() > 0
+pub(crate) fn has_waits() -> bool {
+    HAS_WAITS.get()
 }
 
 /// What this thread's invocations make an operation of the runtime `home` wait for.
@@ -60,8 +62,25 @@ pub(crate) fn enclosing_waits(home: &Arc<Home>) -> Fence {
 }
 
 /// Counts an operation toward this thread's invocation.
+#[inline]
 pub(crate) fn note(timeline: &Arc<Timeline>, value: u64) {
-    with_innermost(&timeline.home, |scope| scope.note(timeline, value, value));
+    #[inline(never)]
+    fn note_inside(timeline: &Arc<Timeline>, value: u64) {
+        with_innermost(&timeline.home, |scope| scope.note(timeline, value, value));
+    }
+    if DEPTH.get() > 0 {
+        note_inside(timeline, value);
+    }
+}
+
+/// Changes this thread's scopes, and keeps their summaries true.
+fn edit_scopes<R>(edit: impl FnOnce(&mut Vec<Scope>) -> R) -> R {
+    SCOPES.with_borrow_mut(|scopes| {
+        let result = edit(scopes);
+        DEPTH.set(scopes.len());
+        HAS_WAITS.set(scopes.iter().any(|scope| !scope.after.is_empty()));
+        result
+    })
 }
 
 pub(crate) fn in_invocation(name: &str, error: &Error) -> Error {
@@ -73,8 +92,7 @@ struct Entered<'a>(&'a mut Vec<Run>);
 
 impl Drop for Entered<'_> {
     fn drop(&mut self) {
-        DEPTH.set(DEPTH.get() - 1);
-        if let Some(scope) = SCOPES.with_borrow_mut(Vec::pop) {
+        if let Some(scope) = edit_scopes(Vec::pop) {
             with_innermost(&scope.home, |outer| {
                 scope.runs.iter().for_each(|run| outer.note(&run.timeline, run.first, run.last));
             });
@@ -100,8 +118,7 @@ pub(crate) fn invoke<R>(
         latest: HashMap::new(),
     };
     let mut runs = Vec::new();
-    SCOPES.with_borrow_mut(|scopes| scopes.push(scope));
-    DEPTH.set(DEPTH.get() + 1);
+    edit_scopes(|scopes| scopes.push(scope));
     let entered = Entered(&mut runs);
     let results = function().map_err(|error| in_invocation(name, &error))?;
     drop(entered);

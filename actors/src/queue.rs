@@ -8,8 +8,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::device::DeviceHandle;
-use crate::ledger::{Class, DeviceState, Submission, Use};
-use crate::mailbox::{Extras, Payload};
+use crate::ledger::{Call, Class, DeviceState, Terms};
+use crate::mailbox::Payload;
 use crate::work::{End, Issue, Progress, Work};
 use crate::{Backend, Device, Error, ErrorKind, Fence, Result, Semaphore};
 
@@ -35,32 +35,14 @@ pub(crate) type Kept = Arc<dyn Send + Sync>;
 #[derive(Clone)]
 pub struct Queue {
     pub(crate) handle: Arc<DeviceHandle>,
+    terms: Terms,
+    /// Keeps the lane in `terms` from going to another stream.
     stream: Option<Arc<StreamLease>>,
-    after: Fence,
-    kept: Option<Kept>,
-}
-
-/// An operation, but for its work.
-pub(crate) struct Call<'a> {
-    pub name: &'static str,
-    pub class: Class,
-    pub uses: &'a [Use<'a>],
-    /// The second device of a copy.
-    pub other: Option<&'a DeviceState>,
-    pub staged_bytes: u64,
-    pub touches_host: bool,
-}
-
-impl<'a> Call<'a> {
-    #[inline]
-    pub fn new(name: &'static str, class: Class, uses: &'a [Use<'a>]) -> Self {
-        Self { name, class, uses, other: None, staged_bytes: 0, touches_host: false }
-    }
 }
 
 impl Queue {
     pub(crate) fn new(handle: Arc<DeviceHandle>) -> Self {
-        Self { handle, stream: None, after: Fence::default(), kept: None }
+        Self { handle, terms: Terms::default(), stream: None }
     }
 
     /// The device that runs this queue's operations.
@@ -88,22 +70,19 @@ impl Queue {
     /// ```
     #[must_use = "only operations on the returned queue wait"]
     pub fn after(&self, fence: impl Into<Fence>) -> Self {
-        let fence = fence.into();
-        let after =
-            if self.after.is_empty() { fence } else { Fence::all([self.after.clone(), fence]) };
-        Self {
-            handle: Arc::clone(&self.handle),
-            stream: self.stream.clone(),
-            after,
-            kept: self.kept.clone(),
-        }
+        let (mut queue, fence) = (self.clone(), fence.into());
+        let after = &mut queue.terms.after;
+        *after = if after.is_empty() { fence } else { Fence::all([std::mem::take(after), fence]) };
+        queue
     }
 
     /// A queue whose operations keep `value` alive until they have ended, in success or failure.
     /// It is then dropped on a helper thread, or with the returned queue if that lives longer.
     #[must_use = "only operations on the returned queue keep the value"]
     pub fn keep(&self, value: impl Send + 'static) -> Self {
-        Self { kept: Some(Arc::new((Mutex::new(value), self.kept.clone()))), ..self.clone() }
+        let mut queue = self.clone();
+        queue.terms.kept = Some(Arc::new((Mutex::new(value), queue.terms.kept.take())));
+        queue
     }
 
     /// An empty operation on this stream, or on the device's compute stream. Its fence resolves
@@ -140,14 +119,14 @@ impl Queue {
         self.stream.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(crate) fn submit<W: Work>(&self, call: Call<'_>, work: W) -> Result<Fence> {
         self.submit_on(&self.handle.state, call, work)
     }
 
     /// `device` is this queue's own, unless the queue is on no stream.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(crate) fn submit_on<W: Work>(
         &self,
@@ -156,45 +135,18 @@ impl Queue {
         work: W,
     ) -> Result<Fence> {
         let work = ManuallyDrop::new(work);
+        if let Some(lane) = self.terms.plain_lane(&call)
+ // SAFETY: the work is not used again if it was sent.
+ && let Some((timeline, value)) = unsafe { device.submit_usual(&call, lane, Payload::of(&work)) }
+        {
+            return Ok(Fence::point(timeline, value));
+        }
         // SAFETY: the work is dropped only if it was not sent.
-        let sent = unsafe { self.send(device, &call, &Payload::of(&work)) };
+        let sent = unsafe { device.submit(&call, &self.terms, Payload::of(&work)) };
         if sent.is_err() {
             drop(ManuallyDrop::into_inner(work));
         }
         sent
-    }
-
-    /// # Safety
-    /// On success the payload's work has been moved.
-    #[track_caller]
-    unsafe fn send(
-        &self,
-        device: &DeviceState,
-        call: &Call<'_>,
-        payload: &Payload<'_>,
-    ) -> Result<Fence> {
-        let Call { name, class, uses, other, staged_bytes, touches_host } = *call;
-        for (position, argument) in uses.iter().enumerate() {
-            let owner = argument.region.device();
-            if !std::ptr::eq(owner, device)
-                && !other.is_some_and(|other| std::ptr::eq(owner, other))
-            {
-                return Err(wrong_device(
-                    name,
-                    &format!("buffer argument {}", position + 1),
-                    device,
-                    owner,
-                ));
-            }
-        }
-        let extras = (self.kept.is_some() || touches_host).then(|| {
-            Box::new(Extras { host_waits: Vec::new(), kept: self.kept.clone(), touches_host })
-        });
-        let lane = self.stream.as_ref().map(|lease| lease.lane);
-        let mut submission =
-            Submission { name, class, lane, uses, other, staged_bytes, after: &self.after, extras };
-        // SAFETY: the same contract.
-        unsafe { device.submit(&mut submission, payload) }
     }
 }
 
@@ -216,7 +168,7 @@ pub(crate) fn wrong_device(
 
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stream = self.stream.as_ref().map(|lease| lease.lane);
+        let stream = self.terms.lane;
         f.debug_struct("Queue")
             .field("device", &self.device())
             .field("stream", &stream)
@@ -266,7 +218,8 @@ impl Stream {
     pub(crate) fn open(handle: &Arc<DeviceHandle>) -> Result<Self> {
         let lease =
             StreamLease { lane: handle.state.open_stream()?, device: Arc::clone(&handle.state) };
-        Ok(Self(Queue { stream: Some(Arc::new(lease)), ..Queue::new(Arc::clone(handle)) }))
+        let terms = Terms { lane: Some(lease.lane), ..Terms::default() };
+        Ok(Self(Queue { handle: Arc::clone(handle), terms, stream: Some(Arc::new(lease)) }))
     }
 }
 

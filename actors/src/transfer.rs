@@ -7,9 +7,9 @@ use fencework_devices::Transfer;
 use fencework_topology::{Route, Space};
 use parking_lot::Mutex;
 
-use crate::ledger::Class;
+use crate::ledger::{Call, Class};
 use crate::mailbox::Mode;
-use crate::queue::{Call, wrong_device};
+use crate::queue::wrong_device;
 use crate::readback::Readback;
 use crate::work::{End, Issue, Progress, Work};
 use crate::{Element, Error, ErrorKind, Fence, Queue, Result, View};

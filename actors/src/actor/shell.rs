@@ -16,7 +16,8 @@ const BUDGET_MAX: u64 = 64;
 const STEPS_UNTIMED: u64 = 64;
 /// After a batch that emptied its lane, the caller is probably still writing. Each look at the lane
 /// then costs the caller a cache miss, so the actor lets the next batch gather.
-const GATHER_SPINS: u32 = 40;
+/// The pause grows with the length of the burst, so that it is a small part of any wait.
+const GATHER_SPINS_MAX: u64 = 120;
 /// Between two polls of a GPU that has long been busy. It bounds what a waiter loses.
 const DOZE_MAX: Duration = Duration::from_micros(200);
 /// How long a handler keeps the thread from actix, while it only polls.
@@ -51,20 +52,22 @@ impl DeviceActor {
         let started = Instant::now();
         let (mut rested_at, mut timed_at, mut untimed) = (started, started, 0);
         let mut spinner = Spinner::default();
-        let mut rest = Rest::Busy;
+        let (mut rest, mut burst) = (Rest::Busy, 0);
         loop {
             let turn = scheduler.turn(self.budget);
             let now = if turn.steps > 0 {
                 (spinner, rest) = (Spinner::default(), Rest::Busy);
                 untimed += turn.steps;
+                burst = if turn.steps > 1 { burst + turn.steps } else { burst / 2 };
                 if turn.steps > 1 && !turn.is_pressed {
-                    pacing::spin(GATHER_SPINS);
+                    pacing::spin((2 * burst).min(GATHER_SPINS_MAX) as u32);
                 }
                 (untimed >= STEPS_UNTIMED.min(self.budget)).then(Instant::now)
             } else if rest == Rest::Polling {
                 scheduler.device.bell.doze((self.moved_at.elapsed() / 8).min(DOZE_MAX));
                 Some(Instant::now())
             } else {
+                burst /= 2;
                 spinner.pause(0)
             };
             let Some(now) = now else { continue };

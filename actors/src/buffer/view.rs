@@ -44,7 +44,7 @@ impl<T> View<T> {
 impl<T: Element> View<T> {
     #[inline]
     pub(crate) fn used(&self, mode: Mode) -> Use<'_> {
-        Use { region: &self.region, mode, element_bytes: size_of::<T>() as u32 }
+        Use::new(&self.region, size_of::<T>() as u32, mode)
     }
 
     /// The number of elements.

@@ -83,7 +83,7 @@ macro_rules! scalar_argument {
         impl crate::launch::Arguments for $scalar {
             type Shape = crate::launch::ScalarShape<Self>;
 
-            #[inline]
+            #[inline(always)]
             fn declare(&self, _: &mut crate::ledger::Uses<'_>) -> Self::Shape {
                 crate::launch::ScalarShape(*self)
             }
@@ -100,7 +100,7 @@ macro_rules! buffer_arguments {
         impl<$($generics)*> Arguments for $argument {
             type Shape = $shape<$element>;
 
-            #[inline]
+            #[inline(always)]
             fn declare<'a>(&'a self, uses: &mut Uses<'a>) -> Self::Shape {
                 let $this = self;
                 uses.push($view.used(Mode::$mode));
@@ -161,7 +161,7 @@ macro_rules! tuple_arguments {
         impl<$($name: Arguments),*> Arguments for ($($name,)*) {
             type Shape = ($($name::Shape,)*);
 
-            #[inline]
+            #[inline(always)]
             fn declare<'a>(&'a self, uses: &mut Uses<'a>) -> Self::Shape {
                 let ($($name,)*) = self;
                 ($($name.declare(uses),)*)

@@ -4,8 +4,7 @@ use fencework_devices::cuda::CudaCall;
 
 use super::shape::Shape;
 use super::{Arguments, no_body};
-use crate::ledger::{Class, Uses};
-use crate::queue::Call;
+use crate::ledger::{Call, Class, Uses};
 use crate::work::{End, Issue, Progress, Work};
 use crate::{Backend, BoxError, Error, Fence, Queue, Result};
 
@@ -54,7 +53,7 @@ impl Queue {
         self.run_on_host("host closure", arguments, body)
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn run_on_host<A, F>(
         &self,

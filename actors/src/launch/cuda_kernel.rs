@@ -10,9 +10,9 @@ use parking_lot::{Mutex, RwLock};
 use super::shape::{Parameters, Shape};
 use super::{Arguments, Grid, Source};
 use crate::actor::guarded;
-use crate::ledger::{Class, DeviceState, Uses};
+use crate::ledger::{Call, Class, DeviceState, Uses};
 use crate::mailbox::Request;
-use crate::queue::{Call, wrong_device};
+use crate::queue::wrong_device;
 use crate::work::{Issue, Progress, Work};
 use crate::{Backend, Device, Error, Fence, Queue, Result};
 
@@ -91,7 +91,7 @@ impl Queue {
         self.launch_function::<false>(kernel.name, kernel.function, grid, arguments)
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn launch_function<const LENGTHS: bool>(
         &self,

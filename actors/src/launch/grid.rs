@@ -5,8 +5,9 @@ use fencework_devices::cuda::Dimensions;
 use crate::{Error, ErrorKind, Result};
 
 /// Limits of every GPU since compute capability 3.0.
-const GRID_MAX: [usize; 3] = [i32::MAX as usize, 65_535, 65_535];
-const BLOCK_MAX: [usize; 3] = [1024, 1024, 64];
+const GRID_X_MAX: usize = i32::MAX as usize;
+const GRID_YZ_MAX: usize = 65_535;
+const BLOCK_Z_MAX: usize = 64;
 const BLOCK_THREADS_MAX: usize = 1024;
 
 /// A size along one, two or three axes: `n`, `[x, y]` or `[x, y, z]`.
@@ -74,21 +75,22 @@ impl Grid {
         Self { shared_bytes, ..self }
     }
 
-    /// `None` for an empty grid.
-    #[inline]
+    /// `None` for an empty grid. Inlined, since most of a grid is constant and the checks fold away.
+    #[inline(always)]
     #[track_caller]
     pub(super) fn dimensions(self, name: &str) -> Result<Option<Dimensions>> {
-        let Self { size, counts_threads, block, shared_bytes } = self;
-        if (0..3).any(|axis| block[axis] == 0 || block[axis] > BLOCK_MAX[axis])
-            || block.iter().product::<usize>() > BLOCK_THREADS_MAX
-        {
+        let Self { size, counts_threads, block: [bx, by, bz], shared_bytes } = self;
+        let threads = bx.saturating_mul(by).saturating_mul(bz);
+        if threads == 0 || threads > BLOCK_THREADS_MAX || bz > BLOCK_Z_MAX {
             return Err(
                 self.refuse(name, "a block has from 1 to 1,024 threads, and at most 64 along z")
             );
         }
-        let grid = [0, 1, 2]
-            .map(|axis| if counts_threads { size[axis].div_ceil(block[axis]) } else { size[axis] });
-        if (0..3).any(|axis| grid[axis] > GRID_MAX[axis]) {
+        let [x, y, z] = match size {
+            [x, y, z] if counts_threads => [x.div_ceil(bx), y.div_ceil(by), z.div_ceil(bz)],
+            blocks => blocks,
+        };
+        if x > GRID_X_MAX || y.max(z) > GRID_YZ_MAX {
             return Err(self.refuse(
                 name,
                 "a grid has under 2^31 blocks along x, and under 65,536 along y and z",
@@ -97,8 +99,8 @@ impl Grid {
         if shared_bytes > i32::MAX as usize {
             return Err(self.refuse(name, "no GPU has so much shared memory"));
         }
-        let [grid, block] = [grid, block].map(|axes| axes.map(|count| count as u32));
-        Ok((!grid.contains(&0)).then_some(Dimensions {
+        let (grid, block) = ([x as u32, y as u32, z as u32], [bx as u32, by as u32, bz as u32]);
+        Ok((x.min(y).min(z) > 0).then_some(Dimensions {
             grid,
             block,
             shared_bytes: shared_bytes as u32,

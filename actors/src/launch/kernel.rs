@@ -157,7 +157,7 @@ macro_rules! __kernel {
 
 /// Whether the queue runs CUDA bodies. The grid is checked on any backend, so that a laptop finds
 /// what a GPU would refuse.
-#[inline]
+#[inline(always)]
 #[track_caller]
 pub fn takes_cuda_body(queue: &Queue, name: &str, grid: Grid) -> Result<bool> {
     grid.dimensions(name).map(|_| queue.handle.architecture.is_some())

@@ -97,7 +97,7 @@ macro_rules! buffer_shapes {
             type Host<'x> = $host;
             type Cuda<'x> = $cuda<'x, T>;
 
-            #[inline]
+            #[inline(always)]
             unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
                 let (address, len) = next::<T>(addresses);
                 // SAFETY: a view is aligned, a pool's pages are initialised, and any bytes are a `T`.
@@ -147,7 +147,7 @@ macro_rules! list_shapes {
             type Host<'x> = $host;
             type Cuda<'x> = $cuda;
 
-            #[inline]
+            #[inline(always)]
             unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
                 // SAFETY: the same contract.
                 let ($this, $each) = (self, |shape: &S| unsafe { shape.host(addresses) });
@@ -189,7 +189,7 @@ macro_rules! tuple_shape {
             type Host<'x> = ($($name::Host<'x>,)*);
             type Cuda<'x> = ($($name::Cuda<'x>,)*);
 
-            #[inline]
+            #[inline(always)]
             unsafe fn host<'x>(&self, addresses: &mut Addresses<'_>) -> Self::Host<'x> {
                 let ($($name,)*) = self;
                 // SAFETY: the same contract.

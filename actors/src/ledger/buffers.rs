@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering;
 
 use slab::Slab;
 
-use super::ranges::Ranges;
-use super::{DeviceState, Ledger, PoolReport};
+use super::ranges::{Ranges, Span};
+use super::{DeviceState, Ledger, PoolReport, Use};
 use crate::error::Site;
 use crate::mailbox::{Request, SlotRef, SlotStore};
 use crate::pool::ALIGNMENT;
@@ -63,6 +63,17 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
+    /// The argument's slot and span, if it has been used with just this range before.
+    #[inline(always)]
+    pub fn span(&mut self, argument: &Use<'_>) -> Option<(SlotRef, &mut Span)> {
+        let Allocation { state: State::Placed { slot, .. }, ranges, .. } =
+            self.allocations.get_mut(argument.region.key)?
+        else {
+            return None;
+        };
+        Some((*slot, ranges.exactly(argument.range())?))
+    }
+
     fn is_within_budget(&self) -> bool {
         self.budget.wrapping_sub(self.promised).cast_signed() >= 0
     }

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fencework_devices::{STREAMS_MAX, StreamId};
-use smallvec::SmallVec;
 
 use crate::Fence;
 use crate::home::Home;
@@ -22,6 +21,14 @@ pub(crate) enum Class {
     CopyIn,
     CopyOut,
     Peer,
+}
+
+impl Class {
+    /// The lane of an operation that is on no user's stream, unless that depends on its gates.
+    #[inline]
+    pub(super) fn fixed_lane(self) -> Option<usize> {
+        (self == Self::Compute).then_some(COMPUTE_LANE)
+    }
 }
 
 /// The credits of each lane.
@@ -52,12 +59,6 @@ impl Lane {
     }
 
     /// `None` if there is room for an operation with `bytes` of host data, or else what to wait for.
-    #[inline]
-    pub fn blocker(&mut self, bytes: u64, limits: Limits) -> Option<Fence> {
-        let has_room = self.writer.published() - self.completed < limits.operations && bytes == 0;
-        if has_room { None } else { self.look_for_room(bytes, limits) }
-    }
-
     fn look_for_room(&mut self, bytes: u64, limits: Limits) -> Option<Fence> {
         self.completed = self.timeline.completed.get();
         while let Some(&(_, done)) =
@@ -85,12 +86,16 @@ impl Lane {
         Some(Fence::point(Arc::clone(&self.timeline), value))
     }
 
-    #[inline]
-    pub fn stage(&mut self, value: u64, bytes: u64) {
+    #[inline(never)]
+    fn admit(&mut self, bytes: u64, limits: Limits) -> Result<(), Box<Fence>> {
+        if let Some(room) = self.look_for_room(bytes, limits) {
+            return Err(Box::new(room));
+        }
         if bytes > 0 {
-            self.staged.push_back((value, bytes));
+            self.staged.push_back((self.next_point().value, bytes));
             self.staged_bytes += bytes;
         }
+        Ok(())
     }
 
     fn is_drained(&self) -> bool {
@@ -105,8 +110,8 @@ pub(super) struct Lanes {
     /// Lanes of dropped streams, oldest first. Their timelines go on counting when they are reused.
     closed_streams: VecDeque<usize>,
     user_streams: usize,
-    pub to_ring: SmallVec<[usize; 2]>,
-    pub limits: Limits,
+    pub to_ring: Vec<usize>,
+    limits: Limits,
     has_events: bool,
     home: Arc<Home>,
     bell: Arc<Bell>,
@@ -119,7 +124,7 @@ impl Lanes {
             transfers: Default::default(),
             closed_streams: VecDeque::new(),
             user_streams: 0,
-            to_ring: SmallVec::new(),
+            to_ring: Vec::new(),
             limits,
             has_events,
             home: Arc::clone(home),
@@ -157,18 +162,26 @@ impl Lanes {
         &mut self.lanes[lane]
     }
 
-    /// The lane for an operation that the user has put on no stream.
+    /// The lane, if it is known to have room for an operation that holds no host data.
     #[inline]
-    pub fn choose(&mut self, class: Class, gates: &GateSet) -> usize {
-        if class == Class::Compute {
-            COMPUTE_LANE
-        } else {
-            self.choose_for_transfer(class as usize, gates)
+    pub fn with_room(&mut self, index: usize) -> Option<&mut Lane> {
+        Some(&mut self.lanes[index])
+            .filter(|lane| lane.writer.published() - lane.completed < self.limits.operations)
+    }
+
+    /// Takes the credits of the lane's next operation, or returns what to wait for first.
+    #[inline]
+    pub fn admit(&mut self, index: usize, staged_bytes: u64) -> Result<&mut Lane, Box<Fence>> {
+        if staged_bytes > 0 || self.with_room(index).is_none() {
+            self.lanes[index].admit(staged_bytes, self.limits)?;
         }
+        Ok(&mut self.lanes[index])
     }
 
     /// A transfer joins a lane only if each gate which holds that lane holds the transfer anyway.
-    fn choose_for_transfer(&mut self, class: usize, gates: &GateSet) -> usize {
+    #[inline]
+    pub fn choose_for_transfer(&mut self, class: Class, gates: &GateSet) -> usize {
+        let class = class as usize;
         let adds_no_gate = |&lane: &usize| {
             let mut held = GateSet::default();
             self.lanes[lane].timeline.gates.collect(u64::MAX, None, &mut held);
@@ -198,7 +211,7 @@ impl Lanes {
     }
 
     /// Follows each message to a lane.
-    #[inline]
+    #[inline(always)]
     pub fn sent(&mut self, lane: usize) {
         if self.lanes[lane].is_parked {
             self.lanes[lane].is_parked = false;

@@ -16,6 +16,7 @@ mod buffers;
 mod lanes;
 mod ranges;
 mod submit;
+mod usual;
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -29,11 +30,11 @@ use buffers::Buffers;
 pub use buffers::MemoryStats;
 use lanes::Lanes;
 pub(crate) use lanes::{Class, Limits};
-pub(crate) use submit::Submission;
+pub(crate) use submit::{Call, Terms};
 pub use submit::{Use, Uses};
 
 use crate::home::Home;
-use crate::mailbox::{Access, Bell, Busy, SlotRef};
+use crate::mailbox::{Bell, Busy, SlotRef};
 use crate::timeline::{Timeline, Wait};
 use crate::{Error, ErrorKind, Result};
 
@@ -65,7 +66,6 @@ pub(crate) struct Ledger {
     is_closed: bool,
     /// Scratch space for the operation being submitted.
     waits: Vec<Wait>,
-    accesses: Vec<Access>,
 }
 
 /// A held ledger. The lanes that it wrote to while they were parked are rung after the unlock.
@@ -89,7 +89,6 @@ impl DeviceState {
             buffers: Buffers::default(),
             is_closed: false,
             waits: Vec::new(),
-            accesses: Vec::new(),
         };
         let (home, ledger) = (Arc::clone(home), CachePadded::new(Mutex::new(ledger)));
         Self { index, space, home, bell, pool: CachePadded::default(), ledger }
@@ -156,7 +155,7 @@ impl DerefMut for LedgerGuard<'_> {
 }
 
 impl Drop for LedgerGuard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let ledger = unsafe { std::mem::ManuallyDrop::take(&mut self.ledger) };
@@ -168,7 +167,7 @@ impl Drop for LedgerGuard<'_> {
 
 #[cold]
 fn unlock_and_ring(mut ledger: MutexGuard<'_, Ledger>, bell: &Bell) {
-    let lanes = std::mem::take(&mut ledger.lanes.to_ring);
+    let lanes: smallvec::SmallVec<[usize; 4]> = ledger.lanes.to_ring.drain(..).collect();
     drop(ledger);
     lanes.into_iter().for_each(|lane| bell.ring(lane));
 }

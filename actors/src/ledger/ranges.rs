@@ -21,18 +21,25 @@ impl Span {
         Self { range, writer: Some(writer), readers: Points::default() }
     }
 
-    #[inline]
-    fn hazards(&self, mode: Mode, waits: &mut Vec<Wait>) {
-        if let Some(point) = self.writer {
-            waits.push(Wait { point, inputs: u64::from(mode != Mode::Overwrite) });
-        }
-        if mode != Mode::Read {
-            self.readers.iter().for_each(|&reader| waits.push(Wait::order(reader)));
-        }
+    /// Shows `accept` what an access must wait for, and says whether it accepted all.
+    #[inline(always)]
+    pub fn hazards(&self, mode: Mode, mut accept: impl FnMut(Wait) -> bool) -> bool {
+        self.writer
+            .is_none_or(|point| accept(Wait { point, inputs: u64::from(mode != Mode::Overwrite) }))
+            && (mode == Mode::Read
+                || self.readers.iter().all(|&reader| accept(Wait::order(reader))))
     }
 
-    #[inline]
-    fn note(&mut self, mode: Mode, point: Point) {
+    #[inline(always)]
+    fn list_hazards(&self, mode: Mode, waits: &mut Vec<Wait>) {
+        self.hazards(mode, |wait| {
+            waits.push(wait);
+            true
+        });
+    }
+
+    #[inline(always)]
+    pub fn note(&mut self, mode: Mode, point: Point) {
         if mode == Mode::Read {
             self.readers.add(point);
         } else {
@@ -50,6 +57,7 @@ impl Span {
 
 /// A tree costs ten times as much as a single span, and most buffers are only ever used whole.
 #[derive(Default)]
+#[repr(u8)]
 pub(super) enum Ranges {
     #[default]
     Unwritten,
@@ -59,7 +67,7 @@ pub(super) enum Ranges {
 
 impl Ranges {
     /// Adds what an access must wait for to `waits`, and returns its first unwritten part.
-    #[inline]
+    #[inline(always)]
     pub fn hazards(
         &self,
         range: Range<u64>,
@@ -68,7 +76,7 @@ impl Ranges {
     ) -> Option<Range<u64>> {
         match self {
             Self::One(span) if span.range.start <= range.start && range.end <= span.range.end => {
-                span.hazards(mode, waits);
+                span.list_hazards(mode, waits);
                 None
             }
             Self::Unwritten => Some(range),
@@ -77,16 +85,29 @@ impl Ranges {
         }
     }
 
+    #[inline(always)]
+    pub fn exactly(&mut self, range: Range<u64>) -> Option<&mut Span> {
+        let span = match self {
+            Self::One(span) => span,
+            Self::Many(spans) => spans.starting_at(range.start)?,
+            Self::Unwritten => return None,
+        };
+        (span.range == range).then_some(span)
+    }
+
     /// Notes an access, which reads only what is written.
     #[inline]
     pub fn note(&mut self, range: Range<u64>, mode: Mode, point: Point) {
-        match self {
-            Self::One(span) if span.range == range => span.note(mode, point),
-            Self::Unwritten => *self = Self::One(Span::written(range, point)),
-            _ => self.note_in_tree(range, mode, point),
+        if let Some(span) = self.exactly(range.clone()) {
+            span.note(mode, point);
+        } else if let Self::Unwritten = self {
+            *self = Self::One(Span::written(range, point));
+        } else {
+            self.note_in_tree(range, mode, point);
         }
     }
 
+    #[inline(never)]
     fn note_in_tree(&mut self, range: Range<u64>, mode: Mode, point: Point) {
         let mut spans = match mem::take(self) {
             Self::Many(spans) => spans,
@@ -116,6 +137,7 @@ impl Ranges {
 }
 
 /// `spans` are in order, and include all that overlap `range`.
+#[inline(never)]
 fn hazards_among<'a>(
     spans: impl Iterator<Item = &'a Span>,
     range: Range<u64>,
@@ -130,7 +152,7 @@ fn hazards_among<'a>(
         if span.range.start > covered {
             gap = gap.or(Some(covered..span.range.start));
         }
-        span.hazards(mode, waits);
+        span.list_hazards(mode, waits);
         covered = span.range.end;
     }
     gap.or((covered < range.end).then_some(covered..range.end))
@@ -143,6 +165,11 @@ pub(super) struct Spans {
 }
 
 impl Spans {
+    #[inline(never)]
+    fn starting_at(&mut self, offset: u64) -> Option<&mut Span> {
+        self.by_start.get_mut(&offset)
+    }
+
     /// The spans from the last one that starts at or before `offset`.
     fn from(&self, offset: u64) -> impl Iterator<Item = &Span> {
         let start = self.by_start.range(..=offset).next_back().map_or(0, |(&start, _)| start);
@@ -150,9 +177,6 @@ impl Spans {
     }
 
     fn note(&mut self, range: Range<u64>, mode: Mode, point: Point) {
-        if let Some(span) = self.by_start.get_mut(&range.start).filter(|span| span.range == range) {
-            return span.note(mode, point);
-        }
         self.cut(range.start);
         self.cut(range.end);
         if mode == Mode::Read {

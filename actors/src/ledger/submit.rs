@@ -1,74 +1,105 @@
-//! Turns a call into a message: the work, and the fence that it waits for.
+//! Turns any call into a message: the work, and the fence that it waits for.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::Arc;
 use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::buffers::State;
+use super::buffers::{Allocation, State};
 use super::{Class, DeviceState, Ledger};
 use crate::buffer::Region;
 use crate::fence::Part;
-use crate::mailbox::{Access, Extras, Header, Mode, Operation, Payload};
+use crate::mailbox::{Access, Draft, Extras, Header, Mode, Payload};
+use crate::queue::{Kept, wrong_device};
 use crate::timeline::{GateSet, Point, TimelineRef, Wait};
 use crate::{Error, ErrorKind, Fence, Result, invoke};
 
 /// One buffer argument of a call.
-#[derive(Clone, Copy)]
 pub struct Use<'a> {
-    pub(crate) region: &'a Region,
-    pub(crate) mode: Mode,
-    pub(crate) element_bytes: u32,
+    pub(super) region: &'a Region,
+    element_bytes: u32,
+    pub(super) mode: Mode,
+    /// Whether part of the range has been found unwritten.
+    is_first: Cell<bool>,
 }
 
 /// The buffer arguments of a call, in order.
 pub type Uses<'a> = SmallVec<[Use<'a>; 12]>;
 
-impl Use<'_> {
+impl<'a> Use<'a> {
     #[inline]
-    fn range(&self) -> Range<u64> {
+    pub(crate) fn new(region: &'a Region, element_bytes: u32, mode: Mode) -> Self {
+        Self { region, element_bytes, mode, is_first: Cell::new(false) }
+    }
+
+    #[inline]
+    pub(super) fn range(&self) -> Range<u64> {
         self.region.offset..self.region.offset + self.region.bytes
     }
 }
 
-/// An operation whose arguments are on `self`'s device, or on `other`.
-pub(crate) struct Submission<'a> {
-    pub name: &'static str,
-    pub class: Class,
+/// What a queue adds to each of its operations.
+#[derive(Clone, Default)]
+pub(crate) struct Terms {
     /// The lane of the user's stream.
     pub lane: Option<usize>,
-    pub uses: &'a [Use<'a>],
-    pub other: Option<&'a DeviceState>,
-    /// Host memory that the operation holds until it completes.
-    pub staged_bytes: u64,
-    pub after: &'a Fence,
-    pub extras: Option<Box<Extras>>,
+    pub after: Fence,
+    pub kept: Option<Kept>,
 }
 
-/// The one or two ledgers that a submission holds.
-struct Held<'a> {
-    own: (&'a DeviceState, &'a mut Ledger),
-    other: Option<(&'a DeviceState, &'a mut Ledger)>,
-}
-
-impl Held<'_> {
-    #[inline]
-    fn owner_of(&mut self, argument: &Use<'_>) -> (&DeviceState, &mut Ledger) {
-        match &mut self.other {
-            Some((device, ledger)) if device.index == argument.region.device().index => {
-                (device, ledger)
-            }
-            _ => (self.own.0, self.own.1),
-        }
+impl Terms {
+    /// The call's lane, if that is known and the operation has nothing but its buffers to wait for.
+    #[inline(always)]
+    pub fn plain_lane(&self, call: &Call<'_>) -> Option<usize> {
+        let is_plain = call.other.is_none()
+            && call.staged_bytes == 0
+            && self.after.is_empty()
+            && self.kept.is_none();
+        self.lane.or(call.class.fixed_lane()).filter(|_| is_plain)
     }
 }
 
-enum Attempt {
-    Sent(Arc<crate::timeline::Timeline>, u64),
+/// An operation, but for its work.
+pub(crate) struct Call<'a> {
+    pub name: &'static str,
+    pub class: Class,
+    pub uses: &'a [Use<'a>],
+    /// The second device of a copy.
+    pub other: Option<&'a DeviceState>,
+    /// Host memory that the operation holds until it completes.
+    pub staged_bytes: u64,
+    pub touches_host: bool,
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    pub fn new(name: &'static str, class: Class, uses: &'a [Use<'a>]) -> Self {
+        Self { name, class, uses, other: None, staged_bytes: 0, touches_host: false }
+    }
+}
+
+/// What an operation has besides its buffers.
+#[derive(Default)]
+struct Additions {
+    waits: SmallVec<[Wait; 4]>,
+    extras: Option<Box<Extras>>,
+}
+
+struct Submission<'a> {
+    device: &'a DeviceState,
+    ledger: &'a mut Ledger,
+    /// The ledger of the call's second device.
+    other: Option<&'a mut Ledger>,
+    call: &'a Call<'a>,
+}
+
+/// Why an operation was not sent.
+enum Refusal {
+    Misuse(Error),
     /// The lane is full until this resolves.
-    Full(Fence),
+    Full(Box<Fence>),
 }
 
 impl DeviceState {
@@ -79,49 +110,55 @@ impl DeviceState {
     #[track_caller]
     pub unsafe fn submit(
         &self,
-        submission: &mut Submission<'_>,
-        payload: &Payload<'_>,
+        call: &Call<'_>,
+        terms: &Terms,
+        payload: Payload<'_>,
     ) -> Result<Fence> {
         self.home.check_caller()?;
-        let is_invoked = invoke::is_inside();
-        let mut after = SmallVec::<[Wait; 4]>::new();
-        if is_invoked || !submission.after.is_empty() {
-            self.explicit_waits(submission, &mut after)?;
+        let mut additions = Additions::default();
+        if invoke::has_waits()
+            || !terms.after.is_empty()
+            || terms.kept.is_some()
+            || call.touches_host
+        {
+            self.find_additions(call, terms, &mut additions)?;
         }
         loop {
-            let attempt = {
-                let lower = submission
-                    .other
-                    .filter(|other| other.index < self.index)
-                    .map(DeviceState::lock);
-                let mut own = self.lock();
-                let mut other = lower.or_else(|| submission.other.map(DeviceState::lock));
-                let other = submission.other.zip(other.as_deref_mut());
+            let sent = {
+                let lower = call.other.filter(|other| other.index < self.index).map(Self::lock);
+                let (ledger, mut other) =
+                    (&mut self.lock(), lower.or_else(|| call.other.map(Self::lock)));
+                let submission =
+                    Submission { device: self, ledger, other: other.as_deref_mut(), call };
                 // SAFETY: the work is moved only when it is sent, which ends the loop.
-                unsafe {
-                    Held { own: (self, &mut own), other }.try_send(submission, &after, payload)
-                }?
+                unsafe { submission.try_send(terms.lane, &mut additions, payload) }
             };
-            match attempt {
-                Attempt::Sent(timeline, value) => {
-                    if is_invoked {
-                        invoke::note(&timeline, value);
-                    }
-                    return Ok(Fence::point(timeline, value));
+            match sent {
+                Ok(point) => {
+                    let timeline = point.timeline.to_arc();
+                    invoke::note(&timeline, point.value);
+                    return Ok(Fence::point(timeline, point.value));
                 }
-                Attempt::Full(room) => self.wait_for_room(&room, submission.name)?,
+                Err(Refusal::Misuse(error)) => return Err(error),
+                Err(Refusal::Full(room)) => self.wait_for_room(&room, call.name)?,
             }
         }
     }
 
     /// Sorts the fences that the user gave into those for the device and those for the actor.
+    #[inline(never)]
     #[track_caller]
-    fn explicit_waits(
+    fn find_additions(
         &self,
-        submission: &mut Submission<'_>,
-        waits: &mut SmallVec<[Wait; 4]>,
+        call: &Call<'_>,
+        terms: &Terms,
+        Additions { waits, extras }: &mut Additions,
     ) -> Result<()> {
-        for fence in [submission.after, &invoke::enclosing_waits(&self.home)] {
+        if terms.kept.is_some() || call.touches_host {
+            let (kept, touches_host) = (terms.kept.clone(), call.touches_host);
+            *extras = Some(Box::new(Extras { host_waits: Vec::new(), kept, touches_host }));
+        }
+        for fence in [&terms.after, &invoke::enclosing_waits(&self.home)] {
             fence.for_each_part(&self.home, &mut |part| match part {
                 Part::Stream(run) => {
                     // SAFETY: it is a stream of this runtime.
@@ -131,9 +168,7 @@ impl DeviceState {
                     };
                     waits.push(Wait { point, inputs: run.last + 1 - run.first });
                 }
-                Part::Host(fence) => {
-                    submission.extras.get_or_insert_default().host_waits.push(fence.clone())
-                }
+                Part::Host(fence) => extras.get_or_insert_default().host_waits.push(fence.clone()),
             })?;
         }
         Ok(())
@@ -156,142 +191,151 @@ impl DeviceState {
     }
 }
 
-impl Held<'_> {
+impl Submission<'_> {
     /// Changes nothing unless it sends the operation.
+    ///
+    /// # Safety
+    /// On success the payload's work has been moved.
     #[inline]
     #[track_caller]
     unsafe fn try_send(
         mut self,
-        submission: &mut Submission<'_>,
-        after: &[Wait],
-        payload: &Payload<'_>,
-    ) -> Result<Attempt> {
-        self.own.1.check_open()?;
-        if let Some((_, other)) = &self.other {
-            other.check_open()?;
-        }
-        let mut gates = GateSet::default();
-        let has_first_use = self.gather(submission, after, &mut gates)?;
+        lane: Option<usize>,
+        additions: &mut Additions,
+        payload: Payload<'_>,
+    ) -> Result<Point, Refusal> {
+        let call = self.call;
+        self.ledger.check_open().map_err(Refusal::Misuse)?;
+        self.other.as_deref().map_or(Ok(()), Ledger::check_open).map_err(Refusal::Misuse)?;
+        self.find_hazards().map_err(Refusal::Misuse)?;
+        additions.waits.iter().for_each(|&wait| self.ledger.waits.push(wait));
+        let gates = self.find_gates(additions.extras.as_deref());
 
-        let lanes = &mut self.own.1.lanes;
-        let (index, limits) = (
-            submission.lane.unwrap_or_else(|| lanes.choose(submission.class, &gates)),
-            lanes.limits,
-        );
-        if let Some(room) = lanes.get(index).blocker(submission.staged_bytes, limits) {
-            return Ok(Attempt::Full(room));
-        }
-        let point = lanes.get(index).next_point();
-        if has_first_use {
-            self.place_first_uses(submission.uses, point.timeline);
-        }
-        for argument in submission.uses.iter().filter(|argument| argument.region.bytes > 0) {
-            let allocation =
-                &mut self.owner_of(argument).1.buffers.allocations[argument.region.key];
-            allocation.ranges.note(argument.range(), argument.mode, point);
-        }
+        let lanes = &mut self.ledger.lanes;
+        let index = lane
+            .or(call.class.fixed_lane())
+            .unwrap_or_else(|| lanes.choose_for_transfer(call.class, &gates));
+        let lane = lanes.admit(index, call.staged_bytes).map_err(Refusal::Full)?;
+        let point = lane.next_point();
         if !gates.is_empty() {
             point.timeline.gates.add(point.value, gates);
         }
-
-        let Ledger { lanes, waits, accesses, .. } = self.own.1;
-        let lane = lanes.get(index);
-        lane.stage(point.value, submission.staged_bytes);
-        let header = Header {
-            name: submission.name,
-            site: Location::caller(),
-            extras: submission.extras.take(),
-        };
-        let is_needed = |wait: &Wait| {
-            let is_foreign = wait.point.timeline != point.timeline;
-            if is_foreign {
-                wait.point.timeline.demand(wait.point.value);
+        // SAFETY: the caller gives up the work. Each use adds one access, and at most one wait to
+        // those found. In between, only the memory lane is written to.
+        unsafe {
+            let waits_max = self.ledger.waits.len() + call.uses.len();
+            let mut draft = Draft::new(&mut lane.writer, payload, call.uses.len(), waits_max);
+            for argument in call.uses {
+                draft.add_access(self.note(argument, point));
             }
-            is_foreign || wait.inputs > 0
-        };
-        // SAFETY: the caller gives up the work.
-        unsafe { Operation::send(&mut lane.writer, header, payload, accesses, waits, is_needed) };
-        let timeline = Arc::clone(&lane.timeline);
-        lanes.sent(index);
-        Ok(Attempt::Sent(timeline, point.value))
+            for &wait in self.ledger.waits.iter() {
+                draft.add_wait(wait, point.timeline);
+            }
+            let header = Header {
+                name: call.name,
+                site: Location::caller(),
+                extras: additions.extras.take(),
+            };
+            draft.send(&mut self.ledger.lanes.get(index).writer, header);
+        }
+        self.ledger.lanes.sent(index);
+        Ok(point)
     }
 
-    /// Fills the scratch lists and `gates`, and says whether an argument has an unwritten part.
+    /// Lists the waits that the arguments call for.
     #[inline]
     #[track_caller]
-    fn gather(
-        &mut self,
-        submission: &Submission<'_>,
-        after: &[Wait],
-        gates: &mut GateSet,
-    ) -> Result<bool> {
-        let Ledger { waits, accesses, buffers, .. } = &mut *self.own.1;
+    fn find_hazards(&mut self) -> Result<()> {
+        let (Ledger { waits, buffers, .. }, name) = (&mut *self.ledger, self.call.name);
         waits.clear();
-        accesses.clear();
-        let mut has_first_use = false;
-        let allocation_of = |argument: &Use<'_>| match &self.other {
-            Some((device, ledger)) if device.index == argument.region.device().index => {
-                &ledger.buffers.allocations[argument.region.key]
-            }
-            _ => &buffers.allocations[argument.region.key],
-        };
-        for (position, argument) in submission.uses.iter().enumerate() {
-            let Region { offset, bytes, .. } = *argument.region;
-            let mut access = Access { slot: None, offset, bytes, is_first: false };
-            if bytes > 0 {
-                let allocation = allocation_of(argument);
-                if let Some(gap) = allocation.ranges.hazards(argument.range(), argument.mode, waits)
-                {
-                    if argument.mode != Mode::Overwrite {
-                        return Err(unwritten(submission.name, position, argument, gap));
-                    }
-                    (access.is_first, has_first_use) = (true, true);
-                }
-                if let State::Placed { slot, .. } = allocation.state {
-                    access.slot = Some(slot);
-                }
-            }
-            accesses.push(access);
-        }
-        if !after.is_empty() {
-            waits.extend_from_slice(after);
-        }
-        for Wait { point, .. } in waits.iter() {
-            point.timeline.gates.collect(point.value, None, gates);
-        }
-        for fence in submission.extras.iter().flat_map(|extras| &extras.host_waits) {
-            fence.collect_gates(gates);
-        }
-        // Only a request that the actor answered can have been given gated memory.
-        for (argument, _) in submission
-            .uses
-            .iter()
-            .zip(&*accesses)
-            .filter(|(_, access)| has_first_use && access.is_first)
-        {
-            let allocation = allocation_of(argument);
-            if let State::Placed { slot, is_answered: true, .. } = allocation.state {
-                // SAFETY: it is answered, and the argument keeps it from being freed.
-                for point in unsafe { slot.get() }.inherited.iter() {
-                    point.timeline.gates.collect(point.value, Some(allocation.site), gates);
+        for (position, argument) in self.call.uses.iter().enumerate() {
+            let owner = argument.region.device();
+            let buffers = match self.call.other.zip(self.other.as_deref()) {
+                _ if std::ptr::eq(owner, self.device) => &*buffers,
+                Some((other, ledger)) if std::ptr::eq(owner, other) => &ledger.buffers,
+                _ => return Err(foreign_argument(name, position, self.device, owner)),
+            };
+            if argument.region.bytes > 0 {
+                let ranges = &buffers.allocations[argument.region.key].ranges;
+                let gap = ranges.hazards(argument.range(), argument.mode, waits);
+                argument.is_first.set(gap.is_some());
+                if let Some(gap) = gap.filter(|_| argument.mode != Mode::Overwrite) {
+                    return Err(unwritten(name, position, argument, gap));
                 }
             }
         }
-        Ok(has_first_use)
+        Ok(())
     }
 
-    /// A first use waits for its buffer's place in the memory timeline.
+    /// The signals that the operation depends on, and that have not come.
     #[inline]
-    fn place_first_uses(&mut self, uses: &[Use<'_>], user: TimelineRef) {
-        for (position, argument) in uses.iter().enumerate() {
-            if self.own.1.accesses[position].is_first {
-                let (device, ledger) = self.owner_of(argument);
-                let (slot, placed) = ledger.place(argument.region.key, Some(user), &device.pool);
-                self.own.1.accesses[position].slot = Some(slot);
-                self.own.1.waits.push(Wait::order(placed));
+    fn find_gates(&mut self, extras: Option<&Extras>) -> GateSet {
+        let mut gates = GateSet::default();
+        if let Some(extras) = extras {
+            extras.host_waits.iter().for_each(|fence| fence.collect_gates(&mut gates));
+        }
+        for Wait { point, .. } in &self.ledger.waits {
+            point.timeline.gates.collect(point.value, None, &mut gates);
+        }
+        for argument in self.call.uses.iter().filter(|argument| argument.is_first.get()) {
+            // Only a request that the actor answered can have been given gated memory.
+            if let Allocation {
+                state: State::Placed { slot, is_answered: true, .. }, site, ..
+            } = *self.allocation(argument)
+            {
+                // SAFETY: it is answered, and the argument keeps it from being freed.
+                for point in unsafe { slot.get() }.inherited.iter() {
+                    point.timeline.gates.collect(point.value, Some(site), &mut gates);
+                }
             }
         }
+        gates
     }
+
+    #[inline]
+    fn owner_of(&mut self, argument: &Use<'_>) -> &mut Ledger {
+        let is_remote = !std::ptr::eq(argument.region.device(), self.device);
+        self.other.as_deref_mut().filter(|_| is_remote).unwrap_or(self.ledger)
+    }
+
+    #[inline]
+    fn allocation(&mut self, argument: &Use<'_>) -> &mut Allocation {
+        &mut self.owner_of(argument).buffers.allocations[argument.region.key]
+    }
+
+    /// Notes that the operation `point` uses `argument`.
+    #[inline(always)]
+    fn note(&mut self, argument: &Use<'_>, point: Point) -> Access {
+        let (Region { key, offset, bytes, .. }, is_first) =
+            (argument.region, argument.is_first.get());
+        if is_first {
+            let placed = self
+                .owner_of(argument)
+                .place(*key, Some(point.timeline), &argument.region.device().pool)
+                .1;
+            self.ledger.waits.push(Wait::order(placed));
+        }
+        let mut access = Access { slot: None, offset: *offset, bytes: *bytes, is_first };
+        if let Allocation { state: State::Placed { slot, .. }, ranges, .. } =
+            self.allocation(argument)
+            && *bytes > 0
+        {
+            ranges.note(argument.range(), argument.mode, point);
+            access.slot = Some(*slot);
+        }
+        access
+    }
+}
+
+#[cold]
+#[track_caller]
+fn foreign_argument(
+    name: &str,
+    position: usize,
+    device: &DeviceState,
+    owner: &DeviceState,
+) -> Error {
+    wrong_device(name, &format!("buffer argument {}", position + 1), device, owner)
 }
 
 #[cold]

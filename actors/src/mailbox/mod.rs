@@ -14,7 +14,7 @@ use fencework_devices::StreamId;
 
 pub(crate) use bell::{Bell, Busy, LaneWaker, Mail};
 pub use operation::Mode;
-pub(crate) use operation::{Access, Extras, Header, Operation, Payload};
+pub(crate) use operation::{Access, Draft, Extras, Header, Operation, Payload};
 pub(crate) use ring::{Reader, Writer, ring};
 pub(crate) use slot::{Placement, SlotRef, SlotStore};
 

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 use super::{SlotRef, Writer};
 use crate::error::Site;
 use crate::queue::Kept;
-use crate::timeline::Wait;
+use crate::timeline::{TimelineRef, Wait};
 use crate::work::{End, Issue, Progress, Work};
 use crate::{Fence, Result};
 
@@ -93,6 +93,7 @@ impl Table {
 }
 
 /// Some work with its type erased, so that the submitting code is compiled once.
+#[derive(Clone, Copy)]
 pub(crate) struct Payload<'a> {
     table: &'static Table,
     work: *const u8,
@@ -110,6 +111,88 @@ impl<'a> Payload<'a> {
     }
 }
 
+/// An operation that is being written into its lane.
+pub(crate) struct Draft {
+    prefix: *mut Prefix,
+    next_access: *mut Access,
+    next_wait: *mut Wait,
+    waits: u32,
+}
+
+impl Draft {
+    /// # Safety
+    /// Once the draft is sent, the work has moved: its owner must neither use nor drop it.
+    #[inline(always)]
+    pub unsafe fn new(
+        writer: &mut Writer,
+        payload: Payload<'_>,
+        accesses: usize,
+        waits_max: usize,
+    ) -> Self {
+        let Payload { table, work, .. } = payload;
+        let fixed =
+            size_of::<Prefix>() + table.layout.align() + table.layout.size() + align_of::<Access>();
+        let record =
+            writer.reserve(fixed + accesses * size_of::<Access>() + waits_max * size_of::<Wait>());
+        let (prefix, (work_at, next_access)) = (record.cast::<Prefix>(), table.locate(record));
+        // SAFETY: these are within the room just reserved, at their own alignments.
+        unsafe {
+            ptr::copy_nonoverlapping(work, work_at, table.layout.size());
+            (&raw mut (*prefix).table).write(table);
+            (&raw mut (*prefix).accesses).write(accesses as u32);
+        }
+        Self { prefix, next_access, next_wait: next_access.wrapping_add(accesses).cast(), waits: 0 }
+    }
+
+    /// # Safety
+    /// It is called as often as `new` was told.
+    #[inline(always)]
+    pub unsafe fn add_access(&mut self, access: Access) {
+        // SAFETY: `new` reserved the room.
+        unsafe {
+            self.next_access.write(access);
+            self.next_access = self.next_access.add(1);
+        }
+    }
+
+    #[inline(always)]
+    pub fn waits(&self) -> usize {
+        self.waits as usize
+    }
+
+    /// A wait for another stream also asks that stream for an event. One for the operation's `own`
+    /// is kept only for an input, since a stream keeps its order but does not pass on failures.
+    ///
+    /// # Safety
+    /// It is called no more often than `new` was told.
+    #[inline(always)]
+    pub unsafe fn add_wait(&mut self, wait: Wait, own: TimelineRef) {
+        if wait.point.timeline != own {
+            wait.point.timeline.demand(wait.point.value);
+        } else if wait.inputs == 0 {
+            return;
+        }
+        // SAFETY: `new` reserved the room.
+        unsafe {
+            self.next_wait.write(wait);
+            self.next_wait = self.next_wait.add(1);
+        }
+        self.waits += 1;
+    }
+
+    /// # Safety
+    /// `writer` is the one given to `new`, and has not been used since.
+    #[inline(always)]
+    pub unsafe fn send(self, writer: &mut Writer, header: Header) {
+        // SAFETY: `new` reserved the room.
+        unsafe {
+            (&raw mut (*self.prefix).header).write(header);
+            (&raw mut (*self.prefix).waits).write(self.waits);
+            writer.publish(self.next_wait.cast());
+        }
+    }
+}
+
 /// An operation in its lane.
 #[derive(Clone, Copy)]
 pub(crate) struct Operation<'a> {
@@ -120,46 +203,12 @@ pub(crate) struct Operation<'a> {
 }
 
 impl<'a> Operation<'a> {
-    /// Publishes an operation with those of `waits` that `is_needed`.
-    ///
     /// # Safety
-    /// This moves the work: its owner must neither use nor drop it afterwards.
-    #[inline]
-    pub unsafe fn send(
-        writer: &mut Writer,
-        header: Header,
-        payload: &Payload<'_>,
-        accesses: &[Access],
-        waits: &[Wait],
-        is_needed: impl Fn(&Wait) -> bool,
-    ) {
-        let Payload { table, work, .. } = *payload;
-        let padding = table.layout.align() + align_of::<Access>();
-        let lists = size_of_val(accesses) + size_of_val(waits);
-        let record = writer.reserve(size_of::<Prefix>() + padding + table.layout.size() + lists);
-        let (work_at, accesses_at) = table.locate(record);
-        // SAFETY: everything is written within the room just reserved, at its own alignment.
-        unsafe {
-            ptr::copy_nonoverlapping(work, work_at, table.layout.size());
-            ptr::copy_nonoverlapping(accesses.as_ptr(), accesses_at, accesses.len());
-            let waits_at = accesses_at.add(accesses.len()).cast::<Wait>();
-            let mut count = 0;
-            for wait in waits.iter().filter(|wait| is_needed(wait)) {
-                waits_at.add(count).write(*wait);
-                count += 1;
-            }
-            let (accesses, waits) = (accesses.len() as u32, count as u32);
-            record.cast::<Prefix>().write(Prefix { header, table, accesses, waits });
-            writer.publish(waits_at.add(count).cast());
-        }
-    }
-
-    /// # Safety
-    /// `send` wrote the record, and it is neither finished nor released while the result is used.
+    /// A draft was sent as the record, and it is neither finished nor released while the result is used.
     #[inline]
     pub unsafe fn at(record: *mut u8) -> Self {
         let prefix = record.cast::<Prefix>();
-        // SAFETY: this is the layout that `send` wrote.
+        // SAFETY: this is the layout that the draft wrote.
         unsafe {
             let (work, accesses) = (*prefix).table.locate(record);
             let accesses = slice::from_raw_parts(accesses, (*prefix).accesses as usize);

@@ -120,7 +120,7 @@ impl Writer {
     /// Room for a record of up to `bytes`, aligned for a word.
     #[inline]
     pub fn reserve(&mut self, bytes: usize) -> *mut u8 {
-        let needed = WORD + bytes.next_multiple_of(WORD) + JUMP_BYTES;
+        let needed = WORD + bytes + WORD + JUMP_BYTES;
         if self.end.addr() - self.next.addr() < needed {
             self.jump(needed);
         }
@@ -131,16 +131,19 @@ impl Writer {
     ///
     /// # Safety
     /// `end` is within the room that was reserved last.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn publish(&mut self, end: *mut u8) {
-        let length = (end.addr() - self.next.addr()).next_multiple_of(WORD);
+        let length = (end.addr() - self.next.addr() + WORD - 1) & !(WORD - 1);
         // SAFETY: `reserve` left this word, and the reader does not look at it yet.
         unsafe { self.next.cast::<usize>().write(length) };
         self.next = self.next.wrapping_add(length);
         self.published += 1;
         self.shared.published.store(self.published, Ordering::Release);
-        for line in 0..length.div_ceil(64).min(4) {
-            prefetch_for_write(self.next.wrapping_add(PREFETCH_BYTES - 64 * line));
+        let ahead = self.next.wrapping_add(PREFETCH_BYTES);
+        prefetch_for_write(ahead);
+        prefetch_for_write(ahead.wrapping_sub(64));
+        if length > 128 {
+            (2..5).for_each(|line| prefetch_for_write(ahead.wrapping_sub(64 * line)));
         }
     }
 

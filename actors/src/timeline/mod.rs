@@ -123,8 +123,18 @@ impl TimelineRef {
     /// # Safety
     /// The timeline outlives every copy of the result.
     #[inline]
-    pub unsafe fn new(timeline: &Timeline) -> Self {
-        Self(NonNull::from(timeline))
+    pub unsafe fn new(timeline: &Arc<Timeline>) -> Self {
+        // SAFETY: an `Arc`'s pointer is not null.
+        Self(unsafe { NonNull::new_unchecked(Arc::as_ptr(timeline).cast_mut()) })
+    }
+
+    #[inline]
+    pub fn to_arc(self) -> Arc<Timeline> {
+        // SAFETY: the pointer is that of an `Arc` which is still alive.
+        unsafe {
+            Arc::increment_strong_count(self.0.as_ptr());
+            Arc::from_raw(self.0.as_ptr())
+        }
     }
 }
 
@@ -223,5 +233,5 @@ impl Wait {
 pub(crate) fn test_timeline() -> TimelineRef {
     let home = Arc::new(Home::new(std::time::Duration::MAX));
     // SAFETY: it is leaked.
-    unsafe { TimelineRef::new(Box::leak(Box::new(Timeline::new(&home)))) }
+    unsafe { TimelineRef::new(Box::leak(Box::new(Arc::new(Timeline::new(&home))))) }
 }

@@ -1,0 +1,88 @@
+//! The short way to submit: for an operation on one device, whose ranges have been used just so
+//! before, with room on its stream and no gate in sight. It takes half the general way's time.
+
+use std::mem::MaybeUninit;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::ranges::Span;
+use super::{Call, DeviceState, Ledger};
+use crate::mailbox::{Access, Draft, Header, Payload};
+use crate::timeline::Timeline;
+use crate::{home, invoke};
+
+const USES_MAX: usize = 16;
+const WAITS_MAX: usize = 24;
+
+impl DeviceState {
+    /// The operation's timeline and value, or `None`, with nothing changed, if it needs
+    /// [`submit`](Self::submit).
+    ///
+    /// # Safety
+    /// On success the payload's work has been moved.
+    #[track_caller]
+    pub unsafe fn submit_usual(
+        &self,
+        call: &Call<'_>,
+        index: usize,
+        payload: Payload<'_>,
+    ) -> Option<(Arc<Timeline>, u64)> {
+        if call.uses.len() > USES_MAX
+            || self.home.is_forked()
+            || home::is_actor_thread()
+            || invoke::has_waits()
+        {
+            return None;
+        }
+        let mut guard = self.lock();
+        let Ledger { lanes, buffers, is_closed: false, .. } = &mut *guard else { return None };
+        let lane = lanes.with_room(index)?;
+        // Before the message is written, since an atomic waits for all earlier stores to land.
+        let (point, timeline) = (lane.next_point(), Arc::clone(&lane.timeline));
+        // SAFETY: a draft that is never sent has moved nothing.
+        let mut draft =
+            unsafe { Draft::new(&mut lane.writer, payload, call.uses.len(), WAITS_MAX) };
+
+        let mut spans = [MaybeUninit::<*mut Span>::uninit(); USES_MAX];
+        for (argument, found) in call.uses.iter().zip(&mut spans) {
+            if !std::ptr::eq(argument.region.device(), self) {
+                return None;
+            }
+            let (slot, span) = buffers.span(argument)?;
+            let is_usual = span.hazards(argument.mode, |wait| {
+                let is_foreign = wait.point.timeline != point.timeline;
+                let is_usual = draft.waits() < WAITS_MAX
+                    && !(is_foreign && wait.point.timeline.gates.may_hold());
+                if is_usual {
+                    // SAFETY: there is room, as just checked.
+                    unsafe { draft.add_wait(wait, point.timeline) };
+                }
+                is_usual
+            });
+            if !is_usual {
+                return None;
+            }
+            let (offset, bytes) = (argument.region.offset, argument.region.bytes);
+            // SAFETY: one for each use.
+            unsafe {
+                draft.add_access(Access { slot: Some(slot), offset, bytes, is_first: false })
+            };
+            found.write(span);
+        }
+        for (argument, span) in call.uses.iter().zip(&spans) {
+            // SAFETY: the loop above found each span, and none has moved since.
+            unsafe { &mut *span.assume_init() }.note(argument.mode, point);
+        }
+        // SAFETY: it is the draft's own lane.
+        unsafe {
+            draft.send(
+                &mut lane.writer,
+                Header { name: call.name, site: Location::caller(), extras: None },
+            )
+        };
+        lanes.sent(index);
+        drop(guard);
+        invoke::note(&timeline, point.value);
+        Some((timeline, point.value))
+    }
+}
