@@ -1,0 +1,174 @@
+//! Runs our workloads beside the peers', and prints the ratios as Markdown tables.
+//!
+//! On a virtual machine, the time for one core to reach another drifts, and moves every figure
+//! severalfold. So contestants take turns, and a ratio is the median of those within each round.
+
+mod peers;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use fencework_integration::statistics::median;
+use peers::{PEERS, Setup};
+
+/// Our workload, the peers' that it is held against, and the operations in a run.
+const WORKLOADS: [(&str, &str, u64); 8] = [
+    ("chain", "chain", 20_000),
+    ("indep", "indep", 20_000),
+    ("stencil", "stencil", 20_000),
+    ("churn", "churn", 4000),
+    ("pingpong", "pingpong", 10_000),
+    ("rtt", "rttpoll", 2000),
+    ("stencilpin", "stencilpin", 20_000),
+    ("churnfull", "churnfull", 4000),
+];
+
+/// Our workload's arguments at a small and at a large size.
+const SCALINGS: [(&str, &str); 9] = [
+    ("chain 20000", "chain 2000000"),
+    ("indep 20000", "indep 2000000"),
+    ("stencil 20000", "stencil 2000000"),
+    ("churn 20000", "churn 2000000"),
+    ("pingpong 20000", "pingpong 2000000"),
+    ("rtt 20000", "rtt 2000000"),
+    ("chain 200000 --live 64", "chain 200000 --live 100000"),
+    ("churn 200000 --live 64", "churn 200000 --live 100000"),
+    ("indep 1000000 --buffers 64", "indep 1000000 --buffers 100000"),
+];
+
+/// Compares fencework with its peers. `integration/bench` builds them and runs this.
+#[derive(Parser)]
+struct Options {
+    /// The folder of the peers' programs
+    #[arg(long)]
+    peers: PathBuf,
+    /// Processes for each contestant, of three timed runs each
+    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Run only these workloads, or `scaling`
+    only: Vec<String>,
+}
+
+#[derive(Clone)]
+struct Contestant {
+    program: PathBuf,
+    arguments: Vec<String>,
+    setup: Option<Setup>,
+}
+
+impl Contestant {
+    fn new(program: &Path, arguments: &str, setup: Option<Setup>) -> Self {
+        Self {
+            program: program.into(),
+            arguments: arguments.split(' ').map(String::from).collect(),
+            setup,
+        }
+    }
+
+    /// The median of one process's runs, in nanoseconds for each operation.
+    fn time(&self) -> Result<f64> {
+        let mut command = Command::new("timeout");
+        command.arg("20").arg(&self.program).args(&self.arguments);
+        if let Some(setup) = &self.setup {
+            command.args(&setup.arguments).envs(setup.environment.clone());
+        }
+        let output = command.output()?;
+        ensure!(
+            output.status.success(),
+            "{command:?} failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
+        let lines =
+            str::from_utf8(&output.stdout)?.lines().filter_map(|line| line.strip_prefix("S "));
+        Ok(median(lines.map(str::parse).collect::<Result<Vec<f64>, _>>()?))
+    }
+}
+
+/// Each contestant's time in each round.
+fn race(contestants: &[Contestant], rounds: u32) -> Result<Vec<Vec<f64>>> {
+    let mut times = vec![Vec::new(); contestants.len()];
+    for _ in 0..rounds {
+        for (contestant, times) in contestants.iter().zip(&mut times) {
+            times.push(contestant.time()?);
+        }
+    }
+    Ok(times)
+}
+
+fn ratio(numerators: &[f64], denominators: &[f64]) -> f64 {
+    median(
+        numerators.iter().zip(denominators).map(|(numerator, denominator)| numerator / denominator),
+    )
+}
+
+fn compare(
+    options: &Options,
+    ours: &Path,
+    (workload, theirs, n): (&str, &str, u64),
+) -> Result<String> {
+    let entrants: Vec<_> = PEERS
+        .iter()
+        .filter(|peer| peer.workloads.split(' ').any(|known| known == theirs))
+        .collect();
+    let mut contestants = vec![Contestant::new(ours, &format!("{workload} {n}"), None)];
+    for peer in &entrants {
+        let with = |setup| {
+            Contestant::new(
+                &options.peers.join(peer.program),
+                &format!("{theirs} {n}"),
+                Some(setup),
+            )
+        };
+        let candidates = peer.setups(theirs, &options.peers).into_iter().map(with);
+        // A configuration that fails or hangs is simply not the peer's best.
+        let screened = candidates.filter_map(|candidate| {
+            Some((candidate.time().ok()?.min(candidate.time().ok()?), candidate))
+        });
+        let best = screened.min_by(|a, b| a.0.total_cmp(&b.0));
+        contestants.push(best.with_context(|| format!("{} cannot run {theirs}", peer.name))?.1);
+    }
+    let times = race(&contestants, options.rounds)?;
+    let cells = PEERS.iter().map(|peer| {
+        let position = entrants.iter().position(|entrant| entrant.name == peer.name);
+        position
+            .map_or(String::new(), |position| format!("{:.0}", median(times[position + 1].clone())))
+    });
+    let lead = times[1..].iter().map(|peer| ratio(peer, &times[0])).fold(f64::INFINITY, f64::min);
+    Ok(format!(
+        "| {workload} | {:.0} | {} | {lead:.2} |",
+        median(times[0].clone()),
+        cells.collect::<Vec<_>>().join(" | ")
+    ))
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let ours = std::env::current_exe()?.with_file_name("workload");
+    let is_chosen =
+        |name: &str| options.only.is_empty() || options.only.iter().any(|only| only == name);
+    println!(
+        "| ns for each operation | fencework | {} | Fastest peer / ours |",
+        PEERS.map(|peer| peer.name).join(" | ")
+    );
+    println!("|---|{}", "--:|".repeat(PEERS.len() + 2));
+    for workload in WORKLOADS.into_iter().filter(|(name, ..)| is_chosen(name)) {
+        println!("{}", compare(&options, &ours, workload)?);
+    }
+    if is_chosen("scaling") {
+        println!("\n| Small | ns | Large | ns | Large / small |\n|---|--:|---|--:|--:|");
+        for (small, large) in SCALINGS {
+            let times = race(
+                &[small, large].map(|arguments| Contestant::new(&ours, arguments, None)),
+                options.rounds,
+            )?;
+            let [low, high] = [0, 1].map(|size| median(times[size].clone()));
+            println!(
+                "| `{small}` | {low:.0} | `{large}` | {high:.0} | {:.2} |",
+                ratio(&times[1], &times[0])
+            );
+        }
+    }
+    Ok(())
+}

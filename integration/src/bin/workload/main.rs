@@ -1,0 +1,86 @@
+//! Times one workload through the public API, with default settings, and checks its result.
+
+mod scheduling;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use fencework::{Device, Runtime};
+
+/// Timed runs, after one to warm up.
+const RUNS: usize = 3;
+
+#[derive(Clone, Copy, ValueEnum)]
+#[value(rename_all = "lower")]
+enum Workload {
+    /// Read-write operations on one buffer
+    Chain,
+    /// The same, in turn over 64 buffers
+    Indep,
+    /// Eight periodic cells; each operation reads three and writes one
+    Stencil,
+    /// The same, with half of the cells on a second device
+    StencilPin,
+    /// A copy to the other device and a kernel there, for each hop
+    PingPong,
+    /// Allocate 64 KiB, write 8 bytes, read them into a chain, and free
+    Churn,
+    /// The same, writing all 64 KiB
+    ChurnFull,
+    /// Submit one operation and wait for it
+    Rtt,
+    /// Submit one operation and poll its fence
+    RttPoll,
+}
+
+/// Prints `S <nanoseconds for each operation>` for each timed run.
+#[derive(Parser)]
+struct Options {
+    workload: Workload,
+    /// Operations in each run
+    #[arg(value_parser = clap::value_parser!(u64).range(8..))]
+    operations: u64,
+    /// Further buffers that stay live, with a hole beside each, and are not used
+    #[arg(long, default_value_t = 0)]
+    live: usize,
+    /// The buffers that `indep` goes round
+    #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u64).range(1..))]
+    buffers: u64,
+    /// Run on the first GPU, and not on host devices
+    #[arg(long)]
+    cuda: bool,
+}
+
+impl Options {
+    fn run(&self, devices: &[Device]) -> Result<Duration> {
+        let (device, n) = (&devices[0], self.operations);
+        match self.workload {
+            Workload::Chain => scheduling::independent(device, n, 1),
+            Workload::Indep => scheduling::independent(device, n, self.buffers),
+            Workload::Stencil | Workload::StencilPin => scheduling::stencil(devices, n),
+            Workload::PingPong => scheduling::ping_pong(devices, n),
+            Workload::Churn => scheduling::churn(device, n, 1),
+            Workload::ChurnFull => scheduling::churn(device, n, scheduling::TEMPORARY_LEN),
+            Workload::Rtt => scheduling::round_trips(device, n, |fence| fence.wait()),
+            Workload::RttPoll => scheduling::round_trips(device, n, scheduling::poll),
+        }
+    }
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let devices =
+        if matches!(options.workload, Workload::PingPong | Workload::StencilPin) { 2 } else { 1 };
+    let builder = Runtime::builder();
+    let runtime = if options.cuda { builder.gpus(vec![0; devices]) } else { builder.host(devices) }
+        .build()?;
+    let bystanders = scheduling::bystanders(&runtime.devices()[0], options.live)?;
+    options.run(runtime.devices())?;
+    for _ in 0..RUNS {
+        let time = options.run(runtime.devices())?;
+        println!("S {:.2}", time.as_nanos() as f64 / options.operations as f64);
+    }
+    drop(bystanders);
+    Ok(runtime.shutdown()?)
+}

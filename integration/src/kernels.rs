@@ -1,0 +1,52 @@
+//! Kernels for the tests and benchmarks, with a body for each backend.
+
+use fencework::kernel;
+
+/// Depends on the order of its arguments, so that a result tells which inputs it was made of.
+pub fn mix(left: u64, centre: u64, right: u64) -> u64 {
+    let hash =
+        left.wrapping_mul(0x9E37_79B9_7F4A_7C15) ^ centre.wrapping_mul(0xC2B2_AE3D_27D4_EB4F);
+    let hash = hash.wrapping_add(right);
+    (hash ^ hash >> 29).wrapping_add(1)
+}
+
+/// [`mix`] in CUDA C.
+pub const MIX: &str = "
+    __device__ unsigned long long mix(unsigned long long l, unsigned long long c, unsigned long long r) {
+        unsigned long long h = (l * 0x9E3779B97F4A7C15ull ^ c * 0xC2B2AE3D27D4EB4Full) + r;
+        return (h ^ h >> 29) + 1;
+    }";
+
+kernel! {
+    /// Adds one to a counter, which must hold `expected`. Out of order, it never recovers.
+    pub fn step(expected: u64, counter: &mut [u64]);
+    host { counter[0] = if counter[0] == expected { expected + 1 } else { u64::MAX } }
+    unsafe cuda(threads = 1, block = 1) "*counter = *counter == expected ? expected + 1 : ~0ull;"
+
+    /// As [`step`], with the expected value in a buffer.
+    pub fn step_from(expected: &[u64], counter: &mut [u64]);
+    host { counter[0] = if counter[0] == expected[0] { expected[0] + 1 } else { u64::MAX } }
+    unsafe cuda(threads = 1, block = 1) "*counter = *counter == *expected ? *expected + 1 : ~0ull;"
+
+    /// Sets every element.
+    pub fn set(value: u64, target: &out [u64]);
+    host { target.fill(value) }
+    unsafe cuda(threads = target.len(), block = 32) "if (tid < target_len) target[tid] = value;"
+
+    /// One cell of a stencil.
+    pub fn stencil(left: &[u64], centre: &[u64], right: &[u64], cell: &out [u64]);
+    host { cell[0] = mix(left[0], centre[0], right[0]) }
+    unsafe cuda(threads = 1, block = 1) uses [MIX] "*cell = mix(*left, *centre, *right);"
+
+    /// `target = source + amount`.
+    pub fn offset(amount: u64, source: &[u64], target: &out [u64]);
+    require(source.len() == target.len());
+    host { target.iter_mut().zip(source).for_each(|(target, source)| *target = source + amount) }
+    unsafe cuda(threads = target.len(), block = 32) "if (tid < target_len) target[tid] = source[tid] + amount;"
+
+    /// `sum += term`.
+    pub fn add(term: &[u64], sum: &mut [u64]);
+    require(term.len() == sum.len());
+    host { sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term) }
+    unsafe cuda(threads = sum.len(), block = 32) "if (tid < sum_len) sum[tid] += term[tid];"
+}

@@ -1,0 +1,197 @@
+//! Runs one test on every backend.
+
+use std::io::Write;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::time::Duration;
+use std::{env, io, process, thread};
+
+use fencework::{Builder, Device, Fence, Queue, Result, Runtime, Semaphore};
+
+use crate::standin::{self, Config, StandIn};
+
+/// Set to run the CUDA targets on the machine's own driver, in place of the stand-in.
+pub const REAL_DRIVER_VARIABLE: &str = "TEST_REAL_DRIVER";
+/// Set to change the seed of the stand-in's schedule.
+pub const SEED_VARIABLE: &str = "TEST_SEED";
+/// A test that takes longer than this has hung.
+const DEADLINE: Duration = Duration::from_secs(300);
+
+/// Where a test runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// Host devices.
+    Host,
+    /// A GPU for each device, with peer access.
+    Cuda,
+    /// GPUs without peer access.
+    CudaStaged,
+    /// All devices on one GPU, which runs everything in the order of the calls.
+    CudaShared,
+}
+
+/// Ends the process if it lives past its time.
+pub struct Watchdog(#[expect(dead_code, reason = "dropping it calls the watchdog off")] Sender<()>);
+
+impl Watchdog {
+    /// `describe` names what hung.
+    pub fn new(time: Duration, describe: impl FnOnce() -> String + Send + 'static) -> Self {
+        let (alive, ended) = channel();
+        thread::spawn(move || {
+            if ended.recv_timeout(time) == Err(RecvTimeoutError::Timeout) {
+                _ = writeln!(io::stderr(), "{} has hung for {time:?}", describe());
+                process::abort();
+            }
+        });
+        Self(alive)
+    }
+}
+
+/// One run of one test. When it is dropped, the stand-in must have nothing to complain of.
+pub struct Lab {
+    /// Where it runs.
+    pub target: Target,
+    standin: Option<StandIn>,
+    seed: u64,
+    _watchdog: Watchdog,
+}
+
+impl Lab {
+    /// Waits until the target is free.
+    pub fn new(target: Target) -> Self {
+        let seed =
+            env::var(SEED_VARIABLE).map_or(1, |seed| seed.parse().expect("the seed is a number"));
+        let standin =
+            (target != Target::Host && env::var_os(REAL_DRIVER_VARIABLE).is_none()).then(|| {
+                let seed = (target != Target::CudaShared).then_some(seed);
+                StandIn::start(Config {
+                    seed,
+                    peer_access: target != Target::CudaStaged,
+                    ..standin::config()
+                })
+            });
+        let name = thread::current().name().unwrap_or("a test").to_owned();
+        Self { target, standin, seed, _watchdog: Watchdog::new(DEADLINE, move || name) }
+    }
+
+    /// Whether devices run CUDA bodies.
+    pub fn is_cuda(&self) -> bool {
+        self.target != Target::Host
+    }
+
+    /// The stand-in, for a test that runs nowhere else.
+    pub fn standin(&self) -> &StandIn {
+        self.standin.as_ref().expect("this test needs the stand-in")
+    }
+
+    /// A builder with `devices` devices of the target.
+    pub fn builder(&self, devices: usize) -> Builder {
+        let builder = Runtime::builder();
+        let in_turn = || {
+            let gpus = fencework_devices::cuda::gpus().expect("there is a GPU").len();
+            (0..gpus).cycle().take(devices)
+        };
+        match self.target {
+            Target::Host => builder.host(devices),
+            Target::Cuda => builder.gpus(in_turn()),
+            // The stand-in has no peer access of itself; a real machine is told to do without.
+            Target::CudaStaged => builder.gpus(in_turn()).peer_access(self.standin.is_some()),
+            Target::CudaShared => builder.gpus(vec![0; devices]),
+        }
+    }
+
+    /// A runtime with default settings, and its devices.
+    pub fn start<const N: usize>(&self) -> Result<(Runtime, [Device; N])> {
+        self.start_with(|builder| builder)
+    }
+
+    /// A runtime with other settings, and its devices.
+    pub fn start_with<const N: usize>(
+        &self,
+        set: impl FnOnce(Builder) -> Builder,
+    ) -> Result<(Runtime, [Device; N])> {
+        let runtime = set(self.builder(N)).build()?;
+        let devices = std::array::from_fn(|index| runtime.devices()[index].clone());
+        Ok((runtime, devices))
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        if let Some(standin) = self.standin.as_ref().filter(|_| !thread::panicking()) {
+            assert_eq!(standin.complaints(), [""; 0], "with {SEED_VARIABLE}={}", self.seed);
+        }
+    }
+}
+
+/// Keeps a stream from running anything further, so that no test depends on timing.
+pub struct Hold(Semaphore);
+
+impl Hold {
+    /// Holds `queue`'s stream, or its device's compute stream.
+    #[track_caller]
+    pub fn new(runtime: &Runtime, queue: &Queue) -> Result<Self> {
+        let gate = runtime.semaphore(0);
+        queue.after(gate.at(1)).barrier()?;
+        Ok(Self(gate))
+    }
+
+    /// What the stream waits for.
+    pub fn fence(&self) -> Fence {
+        self.0.at(1)
+    }
+
+    /// Lets it run.
+    pub fn open(self) -> Result<()> {
+        self.0.signal(1)
+    }
+}
+
+/// Says that a test did not run, where the test harness cannot swallow it.
+pub fn skip(reason: &str) {
+    _ = writeln!(
+        io::stderr(),
+        "SKIPPED {}: {reason}",
+        thread::current().name().unwrap_or("a test")
+    );
+}
+
+/// Makes a test of each named function, `fn(&Lab) -> Result<()>`, on each of the given targets.
+#[macro_export]
+macro_rules! on_targets {
+    ($targets:tt: $($test:ident),* $(,)?) => {$($crate::on_targets!(@one $test $targets);)*};
+    (@one $test:ident [$($name:ident $target:ident),*]) => {
+        mod $test {$(
+            #[test]
+            fn $name() {
+                super::$test(&$crate::lab::Lab::new($crate::lab::Target::$target)).unwrap();
+            }
+        )*}
+    };
+}
+
+/// See [`on_targets!`].
+#[macro_export]
+macro_rules! on_every_backend {
+    ($($tests:tt)*) => {
+        $crate::on_targets!([host Host, cuda Cuda, cuda_staged CudaStaged, cuda_shared CudaShared]: $($tests)*);
+    };
+}
+
+/// See [`on_targets!`].
+#[macro_export]
+macro_rules! on_cuda {
+    ($($tests:tt)*) => {
+        $crate::on_targets!([cuda Cuda]: $($tests)*);
+    };
+}
+
+/// Asserts that a result is an error of this kind, whose text holds each of these parts.
+#[macro_export]
+macro_rules! assert_fails {
+    ($result:expr, $kind:ident $(, $part:expr)* $(,)?) => {{
+        let error = fencework::Error::from($result.err().expect(concat!(stringify!($result), " must fail")));
+        assert_eq!(error.kind(), fencework::ErrorKind::$kind, "{error}");
+        $(assert!(error.to_string().contains(&*$part), "{:?} is not in: {error}", $part);)*
+        error
+    }};
+}

@@ -1,0 +1,6 @@
+//! What the tests and benchmarks of fencework share.
+
+pub mod kernels;
+pub mod lab;
+pub mod standin;
+pub mod statistics;

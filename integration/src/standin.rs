@@ -1,0 +1,115 @@
+//! Puts the stand-in in the place of NVIDIA's libraries, in this process or in a child.
+
+use std::ffi::{CStr, CString, c_char};
+use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::{env, fs, process};
+
+use fencework_standin::{CONFIG_VARIABLE, Command};
+pub use fencework_standin::{Config, Fault, Report};
+use libloading::Library;
+
+const NAMES: [&str; 3] = ["libcuda.so", "libnvrtc.so", "libcublas.so"];
+
+/// Cargo's `deps` folder, which is where tests are, and is beside programs.
+fn dependencies() -> PathBuf {
+    let program = env::current_exe().expect("a program has a path");
+    let folder = program.parent().expect("a program is in a folder");
+    if folder.ends_with("deps") { folder.into() } else { folder.join("deps") }
+}
+
+/// A folder of libraries with NVIDIA's names, for `LD_LIBRARY_PATH`. Each is empty and depends on
+/// the stand-in, since the loader knows a library by one name, and all three share their state.
+pub fn folder() -> &'static Path {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let folder = dependencies().with_file_name("standin");
+        fs::create_dir_all(&folder).expect("the build folder is writable");
+        for name in NAMES.iter().filter(|name| !folder.join(name).exists()) {
+            let scratch = tempfile::tempdir_in(&folder).expect("the build folder is writable");
+            let mut link = process::Command::new("c++");
+            link.args([
+                "-shared",
+                "-Wl,--no-as-needed",
+                "-Wl,-rpath,$ORIGIN/../deps",
+                &format!("-Wl,-soname,{name}"),
+            ]);
+            link.arg("-L")
+                .arg(dependencies())
+                .args(["-lfencework_standin", "-o"])
+                .arg(scratch.path().join(name));
+            assert!(
+                link.status().expect("the stand-in needs a C++ compiler, as `c++`").success(),
+                "{link:?}"
+            );
+            fs::rename(scratch.path().join(name), folder.join(name))
+                .expect("the build folder is writable");
+        }
+        folder
+    });
+    &FOLDER
+}
+
+/// The default machine, with its kernels cached in the build folder.
+pub fn config() -> Config {
+    Config { cache: folder().join("kernels"), ..Config::default() }
+}
+
+/// Has `command` run on the stand-in.
+pub fn inject<'a>(command: &'a mut process::Command, config: &Config) -> &'a mut process::Command {
+    let config = serde_json::to_string(config).expect("it is plain data");
+    command.env("LD_LIBRARY_PATH", folder()).env(CONFIG_VARIABLE, config)
+}
+
+/// Sole use of this process's stand-in. Once it has been loaded, a real driver cannot be.
+pub struct StandIn(MutexGuard<'static, [Library; 3]>);
+
+impl StandIn {
+    /// Waits for its turn, and starts a fresh machine.
+    pub fn start(config: Config) -> Self {
+        static LIBRARIES: LazyLock<Mutex<[Library; 3]>> = LazyLock::new(|| {
+            // SAFETY: they have no initialisers.
+            Mutex::new(NAMES.map(|name| {
+                unsafe { Library::new(folder().join(name)) }.expect("the stand-in loads")
+            }))
+        });
+        let standin = Self(LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner));
+        standin.send(&Command::Reset(config));
+        standin
+    }
+
+    /// What it has seen so far.
+    pub fn report(&self) -> Report {
+        self.send(&Command::Report)
+    }
+
+    /// Makes a later driver call fail.
+    pub fn inject(&self, fault: Fault) {
+        self.send(&Command::Inject(fault));
+    }
+
+    /// Lets another process hold this much of each GPU.
+    pub fn occupy(&self, bytes: u64) {
+        self.send(&Command::Occupy(bytes));
+    }
+
+    /// All races, breaches of contract and leaks. Every runtime must have stopped.
+    pub fn complaints(&self) -> Vec<String> {
+        let Report { violations, live, .. } = self.report();
+        violations
+            .into_iter()
+            .chain(live.iter().map(|(kind, count)| format!("leaked {count} {kind}")))
+            .collect()
+    }
+
+    fn send(&self, command: &Command) -> Report {
+        let command = CString::new(serde_json::to_string(command).expect("it is plain data"))
+            .expect("JSON has no NUL");
+        // SAFETY: this is the function's type, and its answer is read before the next call.
+        let answer = unsafe {
+            let control = self.0[0]
+                .get::<unsafe extern "C" fn(*const c_char) -> *const c_char>("standin_control");
+            CStr::from_ptr(control.expect("the stand-in has it")(command.as_ptr()))
+        };
+        serde_json::from_slice(answer.to_bytes()).expect("it is a report")
+    }
+}
