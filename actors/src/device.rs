@@ -157,6 +157,13 @@ impl Deref for Device {
     }
 }
 
+impl AsRef<Queue> for Device {
+    #[inline]
+    fn as_ref(&self) -> &Queue {
+        self
+    }
+}
+
 impl PartialEq for Device {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.handle, &other.handle)

@@ -1,5 +1,5 @@
 use std::fmt;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -172,6 +172,18 @@ impl Error {
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
+}
+
+/// Runs a user's or a vendor's code, and makes an error of its panic.
+#[inline]
+pub(crate) fn caught<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(Error::from_panic)
+}
+
+/// As [`caught`], for code that may also return an error.
+#[inline]
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    caught(work)?
 }
 
 impl fmt::Display for Error {

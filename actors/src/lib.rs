@@ -87,3 +87,40 @@ pub mod __private {
         Parameter, Scalar, Source, launch_cuda, launch_host, no_body, takes_cuda_body, unmet,
     };
 }
+
+/// Each of these breaks a promise, and so must not compile.
+///
+/// A buffer cannot be read and written by two arguments of one operation:
+/// ```compile_fail,E0502
+/// fn alias(device: &fencework::Device, mut x: fencework::Buffer<u8>) {
+///     device.host((&x, &mut x), |_| {});
+/// }
+/// ```
+/// It cannot be used after its drop, even through a slice:
+/// ```compile_fail,E0505
+/// fn dangle(x: fencework::Buffer<u8>) {
+///     let part = x.slice(..).unwrap();
+///     drop(x);
+///     part.read();
+/// }
+/// ```
+/// A shared one cannot be written:
+/// ```compile_fail,E0596
+/// fn write(device: &fencework::Device, mut x: std::sync::Arc<fencework::Buffer<u8>>) {
+///     device.fill(1, &mut x);
+/// }
+/// ```
+/// A closure cannot keep its slices:
+/// ```compile_fail,E0521
+/// fn escape(device: &fencework::Device, x: fencework::Buffer<u8>, out: std::sync::mpsc::Sender<&'static [u8]>) {
+///     device.host(&x, move |x| out.send(x).unwrap());
+/// }
+/// ```
+/// A view cannot be swapped out from under its owner:
+/// ```compile_fail,E0277
+/// fn swap(a: &mut fencework::View<u8>, b: &mut fencework::View<u8>) {
+///     std::mem::swap(a, b);
+/// }
+/// ```
+#[cfg(doctest)]
+mod must_not_compile {}

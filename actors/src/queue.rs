@@ -231,3 +231,17 @@ impl Deref for Stream {
         &self.0
     }
 }
+
+impl AsRef<Queue> for Queue {
+    #[inline]
+    fn as_ref(&self) -> &Queue {
+        self
+    }
+}
+
+impl AsRef<Queue> for Stream {
+    #[inline]
+    fn as_ref(&self) -> &Queue {
+        self
+    }
+}

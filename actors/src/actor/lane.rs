@@ -8,11 +8,12 @@ use std::task::Waker;
 
 use fencework_devices::StreamId;
 
-use super::scheduler::{Context, guarded};
+use super::scheduler::Context;
 use super::waits::{self, Blocker, Waiter};
-use crate::error::Site;
+use crate::error::{Site, guarded};
 use crate::fence::Watch;
-use crate::mailbox::{Arrival, Operation, Reader};
+use crate::mailbox::{Arrival, Mode, Operation, Reader};
+use crate::pacing::prefetch_for_write;
 use crate::timeline::{Events, Timeline, TimelineRef};
 use crate::work::{Addresses, End, Issue, Progress};
 use crate::{Error, Result};
@@ -20,7 +21,7 @@ use crate::{Error, Result};
 /// A launch blocks when the driver's queue is full, which is reported to be near 1,000 entries.
 const IN_FLIGHT_MAX: u64 = 512;
 /// Kernels between two events, at most. A waiter is never tied to more later work than this.
-const UNMARKED_MAX: u64 = 32;
+const UNMARKED_MAX: u64 = 64;
 /// Operations between two polls, at most, while there is more to issue and nobody waits.
 const UNPOLLED_MAX: u64 = 128;
 
@@ -96,9 +97,9 @@ impl Lane {
     pub fn advance(&mut self, context: &mut Context, budget: u64) -> u64 {
         let mut steps = 0;
         if self.blocker.as_ref().is_none_or(Blocker::is_gone) {
-            self.blocker = None;
+            let was_held = self.blocker.take().is_some();
             self.reader.refresh();
-            while steps < budget && self.issue_next(context) {
+            while steps < budget && self.issue_next(context, was_held && steps == 0) {
                 steps += 1;
             }
         }
@@ -113,7 +114,7 @@ impl Lane {
 
     /// Whether it issued something.
     #[inline]
-    fn issue_next(&mut self, context: &mut Context) -> bool {
+    fn issue_next(&mut self, context: &mut Context, was_held: bool) -> bool {
         let Some(record) = self.reader.peek() else { return false };
         // SAFETY: this lane holds only operations, and this one has not completed.
         let operation = unsafe { Operation::at(record) };
@@ -127,6 +128,9 @@ impl Lane {
         if let Err(blocker) = self.waiter.pass(&operation, streams) {
             (self.blocker, self.is_armed) = (Some(blocker), false);
             return false;
+        }
+        if was_held && !is_deferred {
+            self.prefetch(&operation);
         }
         let outcome = self.run(&operation, context);
         self.is_starved = matches!(outcome, Ok(Progress::Starved));
@@ -154,6 +158,17 @@ impl Lane {
             self.mark(context);
         }
         true
+    }
+
+    /// What a held operation writes, another core has probably just read. Taking those lines back
+    /// all at once, and not one after another, saves a third of a hop between devices.
+    fn prefetch(&self, operation: &Operation<'_>) {
+        self.timeline.completed.prefetch();
+        for access in operation.accesses.iter().filter(|access| access.mode != Mode::Read) {
+            // SAFETY: its waits have been passed, and it has not completed.
+            let address = access.slot.map(|slot| unsafe { slot.get() }.address + access.offset);
+            address.inspect(|&address| prefetch_for_write(address as *const u8));
+        }
     }
 
     /// Hands the work to the backend, unless it is to be skipped. Its waits have been passed.
@@ -253,7 +268,7 @@ impl Lane {
                 && context.with_streams(|streams| streams.query(&event)) == Some(true)
             {
                 self.events().pop();
-                context.with_streams(|streams| Ok(streams.recycle(event)));
+                context.backend.streams().expect("it has just answered").recycle(event);
                 (self.finished, self.marks_pending, steps) =
                     (value, self.marks_pending - 1, steps + 1);
             }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use fencework_devices::Backend;
 
+use crate::error::guarded;
 use crate::ledger::PoolReport;
 use crate::mailbox::{Arrival, Placement, Reader, Request, SlotRef};
 use crate::pool::Pool;
@@ -84,7 +85,7 @@ impl MemoryLane {
     ) {
         self.asked = self.asked.wrapping_add(bytes);
         let mut map = |offset, bytes| -> Result<()> {
-            super::scheduler::guarded(|| backend.map(offset, bytes).map_err(Error::from_backend))
+            guarded(|| backend.map(offset, bytes).map_err(Error::from_backend))
         };
         let placement = match self.pool.allocate(bytes, user, &mut map) {
             Ok(block) => Placement {

@@ -6,8 +6,9 @@
 mod lane;
 mod memory;
 mod scheduler;
+mod seat;
 mod shell;
 mod waits;
 
-pub(crate) use scheduler::{Scheduler, guarded};
+pub(crate) use scheduler::Scheduler;
 pub(crate) use shell::{DeviceActor, Stop};

@@ -1,6 +1,5 @@
 //! One device's decisions, as a state machine that is given turns.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -8,11 +7,11 @@ use fencework_devices::{Backend, Streams};
 
 use super::lane::Lane;
 use super::memory::MemoryLane;
-use crate::error::Site;
+use crate::error::{Site, caught, guarded};
 use crate::ledger::DeviceState;
 use crate::mailbox::{LaneWaker, MEMORY_LANE, Mail};
 use crate::runtime::{Core, Helper};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind};
 
 /// A lost device's error names at most this many of the operations that may have caused it.
 const SUSPECTS_MAX: usize = 8;
@@ -47,12 +46,6 @@ impl Context {
     pub fn blame(&self, error: &Error, name: &str, site: Site) -> Error {
         error.within(format_args!("`{name}` on device {}", self.index)).or_at(site)
     }
-}
-
-/// Runs a user's or a vendor's code, and makes an error of its panic.
-#[inline]
-pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(Error::from_panic(payload)))
 }
 
 /// What a turn did.
@@ -194,7 +187,7 @@ impl Scheduler {
         );
         tracing::error!("{cause}");
         if let Some(streams) = self.context.backend.streams() {
-            _ = guarded(|| Ok(streams.quiesce()));
+            _ = caught(|| streams.quiesce());
         }
         self.lanes.iter_mut().for_each(|lane| lane.lose(&cause));
         self.context.lost = Some(cause);

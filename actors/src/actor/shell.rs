@@ -6,6 +6,7 @@ use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message};
 
 use super::Scheduler;
 use super::scheduler::Rest;
+use super::seat::Seat;
 use crate::home;
 use crate::pacing::{self, LINGER, Spinner};
 
@@ -51,7 +52,7 @@ impl DeviceActor {
         let Some(scheduler) = &mut self.scheduler else { return true };
         let started = Instant::now();
         let (mut rested_at, mut timed_at, mut untimed) = (started, started, 0);
-        let mut spinner = Spinner::default();
+        let (mut spinner, mut seat) = (Spinner::default(), Seat::default());
         let (mut rest, mut burst) = (Rest::Busy, 0);
         loop {
             let turn = scheduler.turn(self.budget);
@@ -82,7 +83,8 @@ impl DeviceActor {
                 match rest {
                     Rest::Idle if scheduler.device.bell.try_sleep() => return true,
                     Rest::Polling if now - started > HANDLER_TIME => return false,
-                    _ => {}
+                    Rest::Busy => seat.spread(),
+                    _ => seat = Seat::default(),
                 }
             }
         }

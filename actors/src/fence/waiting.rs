@@ -5,6 +5,8 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::{Fence, Shape};
 use crate::pacing::{LINGER, Spinner};
 use crate::timeline::{Ticket, Timeline};
@@ -12,12 +14,12 @@ use crate::{Error, ErrorKind, Result, home};
 
 /// A waker's registrations with the timelines of a fence. Dropping it withdraws them.
 #[derive(Default)]
-pub(crate) struct Watch(Vec<(Arc<Timeline>, Ticket)>);
+pub(crate) struct Watch(SmallVec<[(Arc<Timeline>, Ticket); 1]>);
 
 impl Watch {
     /// `waker` is woken whenever a part of `fence` resolves. Look at the fence again afterwards.
     pub fn new(fence: &Fence, waker: &Waker) -> Self {
-        let mut tickets = Vec::new();
+        let mut tickets = SmallVec::new();
         fence.for_each_run(&mut |run| {
             run.timeline.demand(run.last);
             let ticket = run.timeline.completed.watch(run.last, waker);
@@ -36,6 +38,16 @@ impl Drop for Watch {
 }
 
 struct Unpark(Thread);
+
+impl Unpark {
+    fn this_thread() -> Waker {
+        Waker::from(Arc::new(Self(thread::current())))
+    }
+}
+
+thread_local! {
+    static WAKER: Waker = Unpark::this_thread();
+}
 
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
@@ -98,7 +110,11 @@ impl Fence {
     #[cold]
     #[track_caller]
     fn sleep(&self, deadline: Option<Instant>, stall_timeout: Duration) -> Result<Result<()>> {
-        let _watch = Watch::new(self, &Waker::from(Arc::new(Unpark(thread::current()))));
+        // A destructor may wait after the thread's own waker has gone.
+        let _watch = Watch::new(
+            self,
+            &WAKER.try_with(Waker::clone).unwrap_or_else(|_| Unpark::this_thread()),
+        );
         let mut stall_check = Instant::now().checked_add(stall_timeout);
         loop {
             if let Some(outcome) = self.outcome() {

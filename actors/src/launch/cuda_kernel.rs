@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::shape::{Parameters, Shape};
 use super::{Arguments, Grid, Source};
-use crate::actor::guarded;
+use crate::error::caught;
 use crate::ledger::{Call, Class, DeviceState, Uses};
 use crate::mailbox::Request;
 use crate::queue::wrong_device;
@@ -139,11 +139,8 @@ pub(crate) struct Load {
 impl Load {
     pub fn run(&self, backend: &mut dyn fencework_devices::Backend) {
         // SAFETY: the image is NVRTC's, or the user has vouched for it.
-        let load = || {
-            unsafe { Issue::cuda(backend).load(&self.image, &self.symbol) }
-                .map_err(Error::from_backend)
-        };
-        self.answer.get_or_init(|| guarded(load));
+        let answer = caught(|| unsafe { Issue::cuda(backend).load(&self.image, &self.symbol) });
+        self.answer.get_or_init(|| answer?.map_err(Error::from_backend));
     }
 }
 
@@ -184,16 +181,16 @@ impl Queue {
         /// Shared by all devices and runtimes. The lock is held while compiling, so that threads
         /// which start together compile each kernel once.
         type Image = Arc<Mutex<Option<Arc<[u8]>>>>;
-        static IMAGES: LazyLock<Mutex<HashMap<(usize, u32), Image>>> =
+        static IMAGES: LazyLock<Mutex<HashMap<(String, u32), Image>>> =
             LazyLock::new(Mutex::default);
         let (source, site) = (source_of(), Location::caller());
-        let entry =
-            Arc::clone(IMAGES.lock().entry((source_of as usize, architecture)).or_default());
+        let text = source.to_string();
+        let entry = Arc::clone(IMAGES.lock().entry((text.clone(), architecture)).or_default());
         let image = match &mut *entry.lock() {
             Some(image) => Arc::clone(image),
             unmade => {
                 tracing::debug!(kernel = source.name, architecture, "compiling");
-                let image = cuda::compile(source.name, &source.to_string(), architecture);
+                let image = cuda::compile(source.name, &text, architecture);
                 let blame = |error| {
                     Error::from_backend(error).within(format_args!("`{}`", source.name)).or_at(site)
                 };

@@ -30,7 +30,7 @@ use crate::{Error, ErrorKind, Fence, Queue, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// The function takes a [`&Queue`](crate::Queue), such as a device or a stream, then its
+/// The function takes a device, a stream or another [`Queue`](crate::Queue), then its
 /// parameters, and returns a `Result<`[`Fence`]`>`.
 ///
 /// | Parameter | The caller passes | The host body has | The CUDA body has |
@@ -94,17 +94,18 @@ macro_rules! __kernel {
         $crate::__kernel!(@parse $kernel [$($done)* ($name, $scalar, $crate::Value($name), Scalar, $scalar)] $($($rest)*)?);
     };
     (@parse [
-        [$($attribute:tt)*] [$visibility:vis] $function:ident [$($generic:ident $(: $bound:path)?),*]
+        [$($attribute:tt)*] [$($visibility:tt)*] $function:ident [$($generic:ident $(: $bound:path)?),*]
         [$(($($condition:expr),+ $(,)?))?] $host:tt $cuda:tt
     ] [$(($name:ident, $outer:ty, $argument:expr, $kind:ident, $inner:ty))*]) => {
         $($attribute)*
         #[inline]
         #[track_caller]
         #[allow(unused_variables, clippy::too_many_arguments)]
-        $visibility fn $function<$($generic),*>(queue: &$crate::Queue, $($name: $outer),*) -> $crate::Result<$crate::Fence>
+        $($visibility)* fn $function<$($generic),*>(queue: &impl AsRef<$crate::Queue>, $($name: $outer),*) -> $crate::Result<$crate::Fence>
         where
             $($generic: $crate::Element $(+ $bound)?),*
         {
+            let queue: &$crate::Queue = queue.as_ref();
             $($(
                 let holds: bool = $condition;
                 if !holds {
@@ -123,7 +124,7 @@ macro_rules! __kernel {
     ) => {
         let grid = $crate::Grid::$size($extent)$(.$option($value))*;
         if $crate::__private::takes_cuda_body($queue, stringify!($function), grid)? {
-            let source = || $crate::__private::Source {
+            fn __source<$($generic: $crate::Element),*>() -> $crate::__private::Source { $crate::__private::Source {
                 name: stringify!($function),
                 generics: vec![$((stringify!($generic), <$generic as $crate::Element>::CUDA_TYPE)),*],
                 parameters: vec![$(
@@ -131,7 +132,8 @@ macro_rules! __kernel {
                 ),*],
                 uses: vec![$($(const { $uses }),*)?],
                 body: $body,
-            };
+            }}
+            let source = __source::<$($generic),*>;
             let arguments = $crate::__kernel!(@list $($argument),*);
             // SAFETY: the source is written from the same parameters, and its author wrote `unsafe`.
             return unsafe { $crate::__private::launch_cuda($queue, stringify!($function), source, grid, arguments) };

@@ -162,10 +162,8 @@ impl DeviceState {
             fence.for_each_part(&self.home, &mut |part| match part {
                 Part::Stream(run) => {
                     // SAFETY: it is a stream of this runtime.
-                    let point = Point {
-                        timeline: unsafe { TimelineRef::new(&run.timeline) },
-                        value: run.last,
-                    };
+                    let timeline = unsafe { TimelineRef::new(&run.timeline) };
+                    let point = Point { timeline, value: run.last };
                     waits.push(Wait { point, inputs: run.last + 1 - run.first });
                 }
                 Part::Host(fence) => extras.get_or_insert_default().host_waits.push(fence.clone()),
@@ -315,7 +313,8 @@ impl Submission<'_> {
                 .1;
             self.ledger.waits.push(Wait::order(placed));
         }
-        let mut access = Access { slot: None, offset: *offset, bytes: *bytes, is_first };
+        let mut access =
+            Access { slot: None, offset: *offset, bytes: *bytes, mode: argument.mode, is_first };
         if let Allocation { state: State::Placed { slot, .. }, ranges, .. } =
             self.allocation(argument)
             && *bytes > 0

@@ -65,7 +65,13 @@ impl DeviceState {
             let (offset, bytes) = (argument.region.offset, argument.region.bytes);
             // SAFETY: one for each use.
             unsafe {
-                draft.add_access(Access { slot: Some(slot), offset, bytes, is_first: false })
+                draft.add_access(Access {
+                    slot: Some(slot),
+                    offset,
+                    bytes,
+                    mode: argument.mode,
+                    is_first: false,
+                })
             };
             found.write(span);
         }

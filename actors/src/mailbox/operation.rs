@@ -31,6 +31,7 @@ pub(crate) struct Access {
     pub slot: Option<SlotRef>,
     pub offset: u64,
     pub bytes: u64,
+    pub mode: Mode,
     /// Whether part of the range is unwritten, so that the block's earlier owners must be awaited.
     pub is_first: bool,
 }

@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 
+use crate::pacing::prefetch_for_write;
+
 /// Most lanes are never busy, so the first segment is small.
 const FIRST_SEGMENT_BYTES: usize = 512;
 const SEGMENT_BYTES: usize = 32 << 10;
@@ -259,17 +261,6 @@ unsafe fn follow_jump(cursor: &mut *mut u8) -> bool {
         }
         jumps
     }
-}
-
-#[inline]
-fn prefetch_for_write(address: *const u8) {
-    // The intrinsic falls back to a read prefetch unless the whole program is built for a newer CPU.
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and CPUs that lack this one ignore it.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    _ = address;
 }
 
 #[cfg(test)]

@@ -3,8 +3,7 @@
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::Error;
-use crate::actor::guarded;
-use crate::error::Site;
+use crate::error::{Site, caught};
 
 enum Job {
     Drop(Box<dyn Send>, Site),
@@ -39,7 +38,7 @@ impl Jobs {
     pub fn run(self) -> Option<Error> {
         let mut first_panic = None;
         while let Ok(Job::Drop(value, site)) = self.0.recv() {
-            if let Err(panic) = guarded(|| Ok(drop(value))) {
+            if let Err(panic) = caught(|| drop(value)) {
                 first_panic.get_or_insert(
                     panic.within("the destructor of a value that an operation held").or_at(site),
                 );

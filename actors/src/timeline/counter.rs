@@ -1,7 +1,6 @@
 //! A rising number that threads and tasks can sleep on.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 
@@ -38,6 +37,12 @@ impl Counter {
         self.value.load(Ordering::Acquire)
     }
 
+    /// Prepares for an `advance`.
+    #[inline]
+    pub fn prefetch(&self) {
+        crate::pacing::prefetch_for_write(self.value.as_ptr().cast());
+    }
+
     /// Only one thread at a time may call this.
     #[inline]
     pub fn advance(&self, value: u64) {
@@ -71,7 +76,7 @@ impl Counter {
         for waker in due {
             // A waker is an executor's code. Its panic has been printed, and must not cost the
             // other sleepers their wake-up.
-            _ = catch_unwind(AssertUnwindSafe(|| waker.wake()));
+            _ = crate::error::caught(|| waker.wake());
         }
     }
 

@@ -1,7 +1,7 @@
 //! The CUDA backend, on cudarc's raw bindings.
 //!
 //! cudarc's safe layer adds several driver calls to each launch, and panics when a library or a
-//! symbol is missing. So [`library`] proves that everything is there before the first call, and
+//! symbol is missing. So `library` proves that everything is there before the first call, and
 //! the rest uses only entry points that every driver from CUDA 12.0 on exports.
 
 mod backend;

@@ -1,0 +1,78 @@
+//! Keeps awake actors on different cores.
+//!
+//! Linux leaves two threads that yield to each other on one core, even while another idles, since
+//! both always look hot in its cache. A hop between them then takes five times as long.
+
+use std::mem;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+const CORES_MAX: usize = 1024;
+
+/// The awake actors that were last seen on each core, in all runtimes of the process.
+static OCCUPANTS: [AtomicU32; CORES_MAX] = [const { AtomicU32::new(0) }; CORES_MAX];
+
+/// An awake actor's entry in `OCCUPANTS`.
+#[derive(Default)]
+pub(super) struct Seat(Option<usize>);
+
+impl Seat {
+    /// Moves the thread to a core that has no actor, if it shares its own and may use another.
+    pub fn spread(&mut self) {
+        if self.update().is_some_and(|core| OCCUPANTS[core].load(Ordering::Relaxed) > 1) {
+            step_aside();
+            self.update();
+        }
+    }
+
+    fn update(&mut self) -> Option<usize> {
+        let core = current_core().filter(|&core| core < CORES_MAX);
+        if core != self.0 {
+            core.inspect(|&core| _ = OCCUPANTS[core].fetch_add(1, Ordering::Relaxed));
+            drop(mem::replace(self, Self(core)));
+        }
+        core
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.inspect(|&core| _ = OCCUPANTS[core].fetch_sub(1, Ordering::Relaxed));
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn current_core() -> Option<usize> {
+    // SAFETY: it has no preconditions.
+    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// Narrows the thread's mask to the vacant cores, which moves it, and then restores the mask.
+#[cfg(target_os = "linux")]
+fn step_aside() {
+    const BYTES: usize = size_of::<libc::cpu_set_t>();
+    // SAFETY: the sets are plain bits, of the size given, and no index is beyond them.
+    unsafe {
+        let (mut allowed, mut vacant): (libc::cpu_set_t, libc::cpu_set_t) =
+            (mem::zeroed(), mem::zeroed());
+        if libc::sched_getaffinity(0, BYTES, &mut allowed) != 0 {
+            return;
+        }
+        let cores = (0..CORES_MAX)
+            .filter(|&core| libc::CPU_ISSET(core, &allowed))
+            .take(libc::CPU_COUNT(&allowed) as usize);
+        cores
+            .filter(|&core| OCCUPANTS[core].load(Ordering::Relaxed) == 0)
+            .for_each(|core| libc::CPU_SET(core, &mut vacant));
+        if libc::CPU_COUNT(&vacant) > 0 && libc::sched_setaffinity(0, BYTES, &vacant) == 0 {
+            libc::sched_setaffinity(0, BYTES, &allowed);
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn current_core() -> Option<usize> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+fn step_aside() {}
