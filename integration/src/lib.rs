@@ -4,3 +4,11 @@ pub mod kernels;
 pub mod lab;
 pub mod standin;
 pub mod statistics;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+mod guide {}

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::{env, fs, process};
 
+pub use fencework_standin::{COMPLAINT, Config, Fault, Report};
 use fencework_standin::{CONFIG_VARIABLE, Command};
-pub use fencework_standin::{Config, Fault, Report};
 use libloading::Library;
 
 const NAMES: [&str; 3] = ["libcuda.so", "libnvrtc.so", "libcublas.so"];
@@ -68,9 +68,8 @@ impl StandIn {
     pub fn start(config: Config) -> Self {
         static LIBRARIES: LazyLock<Mutex<[Library; 3]>> = LazyLock::new(|| {
             // SAFETY: they have no initialisers.
-            Mutex::new(NAMES.map(|name| {
-                unsafe { Library::new(folder().join(name)) }.expect("the stand-in loads")
-            }))
+            let load = |name| unsafe { Library::new(folder().join(name)) };
+            Mutex::new(NAMES.map(|name| load(name).expect("the stand-in loads")))
         });
         let standin = Self(LIBRARIES.lock().unwrap_or_else(PoisonError::into_inner));
         standin.send(&Command::Reset(config));
@@ -94,22 +93,65 @@ impl StandIn {
 
     /// All races, breaches of contract and leaks. Every runtime must have stopped.
     pub fn complaints(&self) -> Vec<String> {
-        let Report { violations, live, .. } = self.report();
+        let Report { violations, live, calls, .. } = self.report();
+        let lost_waits = calls.into_keys().filter(|name| name.contains("never recorded"));
         violations
             .into_iter()
+            .chain(lost_waits)
             .chain(live.iter().map(|(kind, count)| format!("leaked {count} {kind}")))
             .collect()
     }
 
     fn send(&self, command: &Command) -> Report {
-        let command = CString::new(serde_json::to_string(command).expect("it is plain data"))
-            .expect("JSON has no NUL");
-        // SAFETY: this is the function's type, and its answer is read before the next call.
-        let answer = unsafe {
-            let control = self.0[0]
-                .get::<unsafe extern "C" fn(*const c_char) -> *const c_char>("standin_control");
-            CStr::from_ptr(control.expect("the stand-in has it")(command.as_ptr()))
-        };
-        serde_json::from_slice(answer.to_bytes()).expect("it is a report")
+        send(&self.0[0], command)
     }
+}
+
+fn send(driver: &Library, command: &Command) -> Report {
+    let command = CString::new(serde_json::to_string(command).expect("it is plain data"))
+        .expect("JSON has no NUL");
+    // SAFETY: this is the function's type, and its answer is read before the next call.
+    let answer = unsafe {
+        let control =
+            driver.get::<unsafe extern "C" fn(*const c_char) -> *const c_char>("standin_control");
+        CStr::from_ptr(control.expect("the stand-in has it")(command.as_ptr()))
+    };
+    serde_json::from_slice(answer.to_bytes()).expect("it is a report")
+}
+
+/// The stand-in's report, if this process was started on it by [`inject`].
+pub fn injected_report() -> Option<Report> {
+    env::var_os(CONFIG_VARIABLE)?;
+    // SAFETY: it has no initialisers.
+    Some(send(&unsafe { Library::new(NAMES[0]) }.ok()?, &Command::Report))
+}
+
+/// What a program printed. It must not have made the stand-in complain.
+#[derive(Debug)]
+pub struct Printed {
+    /// Whether it exited with success.
+    pub is_success: bool,
+    /// Standard output.
+    pub out: String,
+    /// Standard error.
+    pub err: String,
+}
+
+/// Runs a program with no environment but `PATH` and what `command` sets, so that the machine's
+/// own GPUs and launcher change nothing.
+pub fn run_isolated(command: &mut process::Command) -> Printed {
+    let own: Vec<_> = command
+        .get_envs()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
+        .collect();
+    let output = command
+        .env_clear()
+        .env("PATH", env::var_os("PATH").unwrap_or_default())
+        .envs(own)
+        .output()
+        .expect("it starts");
+    let [out, err] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    assert!(!err.contains(COMPLAINT), "{err}");
+    Printed { is_success: output.status.success(), out, err }
 }

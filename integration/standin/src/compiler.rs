@@ -122,7 +122,7 @@ unsafe fn load(source: &str, path: &Path) -> Result<Module, libloading::Error> {
     let (library, mut kernels) = (Library::new(path)?, HashMap::new());
     for (name, names) in signatures(source) {
         let describe = library
-            .get::<extern "C" fn() -> *const Parameter>(&format!("standin_describe_{name}"))?(
+            .get::<extern "C" fn() -> *const Parameter>(format!("standin_describe_{name}"))?(
         );
         let parameters: Vec<_> = (0..)
             .map(|index| *describe.add(index))
@@ -130,7 +130,7 @@ unsafe fn load(source: &str, path: &Path) -> Result<Module, libloading::Error> {
             .collect();
         let has_length = (0..parameters.len())
             .map(|index| names.get(index + 1) == Some(&format!("{}_len", names[index])));
-        let run = *library.get(&format!("standin_run_{name}"))?;
+        let run = *library.get(format!("standin_run_{name}"))?;
         let kernel =
             Kernel { name: name.clone().leak(), has_length: has_length.collect(), parameters, run };
         kernels.insert(name, Arc::new(kernel));

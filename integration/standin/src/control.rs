@@ -11,6 +11,9 @@ use crate::machine::{MACHINE, Machine};
 /// Holds a [`Config`] as JSON, for a process that does not send [`Command::Reset`].
 pub const CONFIG_VARIABLE: &str = "CUDA_STANDIN";
 
+/// Starts each violation that such a process prints on standard error.
+pub const COMPLAINT: &str = "stand-in violation: ";
+
 /// The machine to stand in for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use crate::machine::{Handle, INVALID_VALUE, Machine, Outcome, enter};
+use crate::machine::{FIRST_HANDLE, Handle, INVALID_VALUE, Machine, Outcome, enter};
 use crate::memory::host_pointer;
 use crate::task::{Task, Touch};
 
@@ -69,7 +69,7 @@ impl Gemm {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cublasCreate_v2(handle: *mut Handle) -> u32 {
     blas("cublasCreate_v2", |machine| {
-        machine.current().map(|_| *handle = machine.blas.insert(0) + 1)
+        machine.current().map(|_| *handle = machine.blas.insert(0) + FIRST_HANDLE)
     })
 }
 

@@ -23,4 +23,4 @@ mod memory;
 mod nvrtc;
 mod task;
 
-pub use control::{CONFIG_VARIABLE, Command, Config, Fault, Report};
+pub use control::{COMPLAINT, CONFIG_VARIABLE, Command, Config, Fault, Report};

@@ -9,14 +9,16 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use crate::compiler::{Kernel, Module};
-use crate::control::{CONFIG_VARIABLE, Config, Fault, Report};
+use crate::control::{COMPLAINT, CONFIG_VARIABLE, Config, Fault, Report};
 use crate::memory::Memory;
 use crate::task::{Label, Task, Touch};
 
 pub type Status = u32;
 pub type Outcome<T = ()> = Result<T, Status>;
-/// Every opaque handle: an index, plus one.
+/// Every opaque handle. A context is its GPU plus one, and anything else an index plus `FIRST_HANDLE`.
 pub type Handle = usize;
+/// The handles below this mean the default streams.
+pub const FIRST_HANDLE: Handle = 3;
 
 pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = 2;
@@ -144,7 +146,10 @@ impl Machine {
 
     pub fn violate(&mut self, what: impl std::fmt::Display) {
         if self.violations.len() < VIOLATIONS_MAX {
-            eprintln!("stand-in: {}: {what}", self.call);
+            // A process that was configured from outside has nobody to read the report.
+            if std::env::var_os(CONFIG_VARIABLE).is_some() {
+                eprintln!("{COMPLAINT}{}: {what}", self.call);
+            }
             self.violations.push(format!("{}: {what}", self.call));
         }
     }
@@ -180,7 +185,7 @@ impl Machine {
     }
 
     pub fn index<T>(&mut self, handle: Handle, of: impl Fn(&Self) -> &Slab<T>) -> Outcome<usize> {
-        let index = handle.wrapping_sub(1);
+        let index = handle.wrapping_sub(FIRST_HANDLE);
         if of(self).contains(index) {
             Ok(index)
         } else {

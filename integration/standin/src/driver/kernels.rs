@@ -20,7 +20,7 @@ impl Machine {
         let (gpu, image) = (self.current()?, CStr::from_ptr(image).to_string_lossy());
         let source = image.strip_prefix(IMAGE_MARK).ok_or(INVALID_PTX)?;
         let built = compile(source, &self.config.cache).map_err(|_| INVALID_PTX)?;
-        *module = self.modules.insert((gpu, built)) + 1;
+        *module = self.modules.insert((gpu, built)) + FIRST_HANDLE;
         Ok(())
     }
 }
@@ -44,7 +44,7 @@ entry_points! {
     fn cuModuleGetFunction(machine, function: *mut Handle, module: Handle, name: *const c_char) {
         let index = machine.index(module, |machine| &machine.modules)?;
         let kernel = machine.modules[index].1.kernels.get(&*CStr::from_ptr(name).to_string_lossy()).ok_or(NOT_FOUND)?;
-        *function = machine.functions.insert((module, Arc::clone(kernel), SHARED_BYTES_DEFAULT)) + 1;
+        *function = machine.functions.insert((module, Arc::clone(kernel), SHARED_BYTES_DEFAULT)) + FIRST_HANDLE;
         Ok(())
     }
 
@@ -61,7 +61,7 @@ entry_points! {
     ) {
         let (stream, function) = (machine.own_stream(stream)?, machine.index(function, |machine| &machine.functions)?);
         let (module, kernel, shared_bytes_max) = machine.functions[function].clone();
-        let is_own = machine.modules[module - 1].0 == machine.streams[stream].gpu;
+        let is_own = machine.modules[module - FIRST_HANDLE].0 == machine.streams[stream].gpu;
         machine.require(is_own, INVALID_HANDLE, "the function is of another context")?;
         let is_grid_valid = ![x, y, z].contains(&0) && x <= i32::MAX as u32 && y.max(z) <= 65_535;
         let is_block_valid = (1..=1024).contains(&bx.saturating_mul(by).saturating_mul(bz)) && bz <= 64;

@@ -74,7 +74,7 @@ entry_points! {
         machine.require_granular(&[bytes])?;
         machine.require(properties.type_ as u32 == 1, INVALID_VALUE, "the allocation is not of the pinned type")?;
         let gpu = machine.located(&properties.location)?;
-        machine.memory.create(machine.alive(gpu)?, bytes).map(|physical| *handle = physical + 1)
+        machine.memory.create(machine.alive(gpu)?, bytes).map(|physical| *handle = physical + FIRST_HANDLE)
     }
 
     fn cuMemRelease(machine, handle: Handle) {

@@ -23,7 +23,7 @@ entry_points! {
     fn cuStreamCreate(machine, stream: *mut Handle, flags: u32) {
         let gpu = machine.current()?;
         machine.require(flags == 1, INVALID_VALUE, "the stand-in has only non-blocking streams")?;
-        *stream = machine.streams.insert(Stream { gpu }) + 1;
+        *stream = machine.streams.insert(Stream { gpu }) + FIRST_HANDLE;
         Ok(())
     }
 
@@ -48,13 +48,14 @@ entry_points! {
                 machine.schedule.wait(stream, *position);
                 machine.order.wait(stream, snapshot);
             }
-            None => machine.violate("the event was never recorded, so the wait does nothing"),
+            // The driver allows this, and cudarc relies on it. From us it would be a lost wait.
+None => machine.count("waits for an event that was never recorded"),
         }
         Ok(())
     }
 
     fn cuEventCreate(machine, event: *mut Handle, _flags: u32) {
-        machine.current().map(|gpu| *event = machine.events.insert(Event { gpu, recorded: None }) + 1)
+        machine.current().map(|gpu| *event = machine.events.insert(Event { gpu, recorded: None }) + FIRST_HANDLE)
     }
 
     fn cuEventDestroy_v2(machine, event: Handle) {

@@ -1,0 +1,56 @@
+//! Work in flight is bounded, stream by stream.
+
+use crate::prelude::*;
+
+on_every_backend!(
+    a_full_stream_blocks_its_caller_and_no_other,
+    staged_bytes_are_bounded,
+    a_shallow_queue_loses_nothing
+);
+
+const PATIENCE: Duration = Duration::from_millis(20);
+
+fn a_full_stream_blocks_its_caller_and_no_other(lab: &Lab) -> Result<()> {
+    let (rt, [device]) =
+        lab.start_with(|builder| builder.queue_depth(16).stall_timeout(PATIENCE))?;
+    let (held, mut x, mut y) = (device.stream()?, device.zeros(1)?, device.zeros(1)?);
+    let hold = Hold::new(&rt, &held)?;
+    (0..15).try_for_each(|round| step(&held, round, &mut x).map(drop))?;
+    assert_fails!(
+        step(&held, 15, &mut x),
+        Stalled,
+        "`step`",
+        "full stream of device 0",
+        "semaphore made at",
+        file!()
+    );
+    (0..100).try_for_each(|round| step(&device, round, &mut y).map(drop))?;
+    hold.open()?;
+    (15..100).try_for_each(|round| step(&held, round, &mut x).map(drop))?;
+    assert_eq!((get(&x), get(&y)), (vec![100], vec![100]));
+    rt.shutdown()
+}
+
+fn staged_bytes_are_bounded(lab: &Lab) -> Result<()> {
+    let (rt, [device]) =
+        lab.start_with(|builder| builder.staged_bytes_max(2000).stall_timeout(PATIENCE))?;
+    let gate = rt.semaphore(0);
+    let gated = device.after(gate.at(1));
+    let uploads = [gated.upload(&[1u8; 1000])?, gated.upload(&[2u8; 1000])?];
+    assert_fails!(gated.upload(&[3u8]), Stalled, "`write`");
+    assert_eq!(get(&device.upload(&[4u8; 5000])?), [4; 5000], "one alone may be larger");
+    gate.signal(1)?;
+    assert_eq!((get(&gated.upload(&[3u8])?), get(&uploads[1])), (vec![3], vec![2; 1000]));
+    rt.shutdown()
+}
+
+fn a_shallow_queue_loses_nothing(lab: &Lab) -> Result<()> {
+    let (rt, [d0, d1]) = lab.start_with(|builder| builder.queue_depth(1))?;
+    let mut counter = d0.zeros(1)?;
+    for (hop, device) in (0..200).zip([&d1, &d0].into_iter().cycle()) {
+        counter = device.fetch(&counter)?;
+        step(device, hop, &mut counter)?;
+    }
+    assert_eq!(get(&counter), [200]);
+    rt.shutdown()
+}

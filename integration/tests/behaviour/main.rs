@@ -1,0 +1,57 @@
+//! What users are promised, tested once for every backend. These tests also run on real GPUs.
+
+mod buffers;
+mod failure;
+mod fences;
+mod hosting;
+mod invocations;
+mod launches;
+mod limits;
+mod memory;
+mod misuse;
+mod order;
+mod semaphores;
+mod transfers;
+
+/// What most tests import.
+mod prelude {
+    pub use std::sync::Arc;
+    pub use std::time::Duration;
+
+    pub use fencework::{Buffer, Element, Fence, Queue, Result, Runtime, View};
+    pub use fencework_integration::kernels::*;
+    pub use fencework_integration::lab::{Hold, Lab};
+    pub use fencework_integration::{assert_fails, on_cuda, on_every_backend};
+
+    pub const KIB: usize = 1 << 10;
+    pub const MIB: usize = 1 << 20;
+
+    #[track_caller]
+    pub fn get<T: Element>(view: &View<T>) -> Vec<T> {
+        view.read().unwrap().wait().unwrap()
+    }
+
+    /// An operation that fails by itself, with "planted", and was to update `target`.
+    #[track_caller]
+    pub fn fail(queue: &Queue, target: &mut View<u64>) -> Result<Fence> {
+        match queue.backend() {
+            fencework::Backend::Host => queue.try_host(target, |_| Err("planted".into())),
+            // SAFETY: it touches nothing.
+            _ => unsafe { queue.cuda(target, |_, _| Err("planted".into())) },
+        }
+    }
+
+    /// Runs `body` on the device's actor.
+    #[track_caller]
+    pub fn on_actor(queue: &Queue, body: impl FnOnce() + Send + 'static) -> Result<Fence> {
+        let body = move || {
+            body();
+            Ok(())
+        };
+        match queue.backend() {
+            fencework::Backend::Host => queue.try_host((), |()| body()),
+            // SAFETY: it touches nothing.
+            _ => unsafe { queue.cuda((), |_, ()| body()) },
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The benchmarks run, and get right results. Nothing here looks at a time.
+
+use std::process::Command;
+
+use fencework_integration::standin::{self, run_isolated};
+
+#[test]
+fn every_workload_checks_out_on_both_backends() {
+    for workload in [
+        "chain",
+        "indep",
+        "stencil",
+        "stencilpin",
+        "pingpong",
+        "churn",
+        "churnfull",
+        "rtt",
+        "rttpoll",
+    ] {
+        for backend in [&[][..], &["--cuda"]] {
+            let mut command = Command::new(env!("CARGO_BIN_EXE_workload"));
+            command.args([workload, "200", "--live", "10"]).args(backend);
+            let printed = run_isolated(standin::inject(&mut command, &standin::config()));
+            let runs = printed.out.lines().filter(|line| line.starts_with("S ")).count();
+            assert!(printed.is_success && runs == 3, "{workload} {backend:?}: {printed:?}");
+        }
+    }
+}
