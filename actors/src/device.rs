@@ -15,11 +15,20 @@ pub(crate) struct DeviceHandle {
     pub state: Arc<DeviceState>,
     /// The compute capability, if the device runs CUDA kernels.
     pub architecture: Option<u32>,
+    pub backend: Backend,
     pub kernels: KernelCache,
     pub owner: Arc<Owner>,
 }
 
 impl DeviceHandle {
+    /// Gives a simulation the chance to move, as real devices would while the program runs.
+    #[cold]
+    pub fn interleave(&self) {
+        if let Some(engine) = self.owner.engine.as_ref().filter(|_| !self.state.home.is_forked()) {
+            engine.interleave();
+        }
+    }
+
     /// Drops a handle without blocking, even if it is the runtime's last.
     #[inline]
     pub fn drop_promptly(this: Arc<Self>) {
@@ -38,6 +47,8 @@ pub enum Backend {
     Host,
     /// An NVIDIA GPU.
     Cuda,
+    /// A [simulation](crate::sim), through kernels' host bodies.
+    Simulated,
 }
 
 impl fmt::Display for Backend {
@@ -45,6 +56,7 @@ impl fmt::Display for Backend {
         f.pad(match self {
             Self::Host => "host",
             Self::Cuda => "cuda",
+            Self::Simulated => "sim",
         })
     }
 }
@@ -59,9 +71,14 @@ pub struct Device(Queue);
 impl Device {
     pub(crate) fn new(owner: &Arc<Owner>, index: usize) -> Self {
         let (state, architecture) =
-            (Arc::clone(&owner.core.devices[index]), owner.core.architectures[index]);
+            (Arc::clone(&owner.core.devices[index]), owner.architectures[index]);
+        let backend = match (architecture, &owner.engine) {
+            (Some(_), _) => Backend::Cuda,
+            (None, Some(_)) => Backend::Simulated,
+            (None, None) => Backend::Host,
+        };
         let (kernels, owner) = (KernelCache::default(), Arc::clone(owner));
-        Self::from_handle(Arc::new(DeviceHandle { state, architecture, kernels, owner }))
+        Self::from_handle(Arc::new(DeviceHandle { state, architecture, backend, kernels, owner }))
     }
 
     pub(crate) fn from_handle(handle: Arc<DeviceHandle>) -> Self {

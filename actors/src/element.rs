@@ -6,8 +6,25 @@ use half::{bf16, f16};
 ///
 /// A `#[repr(C)]` struct of the user's can implement it too. Its size must not be zero, nor its
 /// alignment above 256.
+///
+/// ```
+/// use fencework::bytemuck::{Pod, Zeroable};
+///
+/// #[derive(Clone, Copy)]
+/// #[repr(C)]
+/// struct Point(f32, f32);
+///
+/// // SAFETY: it is two floats, with no padding. With bytemuck as a dependency, these can be derived.
+/// unsafe impl Zeroable for Point {}
+/// unsafe impl Pod for Point {}
+///
+/// impl fencework::Element for Point {
+///     const CUDA_TYPE: &'static str = "Point";
+/// }
+/// ```
 pub trait Element: bytemuck::Pod + Send + Sync {
-    /// The type's name in CUDA C. For a struct, a kernel's `uses` list supplies the definition.
+    /// The type's name in CUDA C. For a struct, a kernel's `uses` list supplies the definition. A
+    /// kernel does not compile if the two differ in size.
     const CUDA_TYPE: &'static str;
 }
 

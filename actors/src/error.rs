@@ -24,6 +24,8 @@ pub enum ErrorKind {
     LengthMismatch,
     /// An operation would read memory that nothing has written.
     Unwritten,
+    /// A condition in a kernel's `require` is false.
+    Requirement,
     /// Another misuse, which the message names.
     InvalidUse,
     /// The device has no room for a buffer.
@@ -48,6 +50,8 @@ pub enum ErrorKind {
     Timeout,
     /// The call cannot go on until someone signals a semaphore. The work stays queued.
     Stalled,
+    /// A simulation has found a race, a use after free, a read of unwritten memory or a leak.
+    Hazard,
     /// The runtime has shut down.
     ShutDown,
     /// The handle was made before a `fork`, and this is the child.
@@ -65,6 +69,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     site: Option<Site>,
+    /// Follows the line.
+    postscript: String,
     cause: Option<Arc<dyn std::error::Error + Send + Sync>>,
     /// Whether the user has been given this error. Shutdown reports those that were not.
     seen: AtomicBool,
@@ -96,7 +102,14 @@ impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let (message, seen) = (message.to_string(), AtomicBool::new(false));
-        Self(Arc::new(Details { kind, message, site: None, cause: None, seen }))
+        Self(Arc::new(Details {
+            kind,
+            message,
+            site: None,
+            postscript: String::new(),
+            cause: None,
+            seen,
+        }))
     }
 
     /// An error at the line that called into the library.
@@ -129,6 +142,7 @@ impl Error {
             Backend::OutOfMemory(_) => ErrorKind::OutOfMemory,
             Backend::Compile(_) => ErrorKind::Compile,
             Backend::Call(_) => ErrorKind::Driver,
+            Backend::Hazard(_) => ErrorKind::Hazard,
             Backend::Lost(_) => ErrorKind::DeviceLost,
         };
         Self::new(kind, error)
@@ -147,6 +161,18 @@ impl Error {
         self.edited(|new| new.message = format!("{context}: {}", new.message))
     }
 
+    /// The first of `failures`, which also tells of the others.
+    pub(crate) fn summary(failures: Vec<Self>) -> Option<Self> {
+        const LISTED_MAX: usize = 9;
+        let (first, others) = failures.split_first()?;
+        let mut postscript: String =
+            others.iter().take(LISTED_MAX).map(|other| format!("\nand also: {other}")).collect();
+        if others.len() > LISTED_MAX {
+            postscript += &format!("\nand {} more", others.len() - LISTED_MAX);
+        }
+        Some(first.edited(|new| new.postscript = postscript))
+    }
+
     /// A new, unseen error that has a line.
     #[cold]
     pub(crate) fn or_at(&self, site: Site) -> Self {
@@ -154,9 +180,16 @@ impl Error {
     }
 
     fn edited(&self, edit: impl FnOnce(&mut Details)) -> Self {
-        let Details { kind, message, site, cause, .. } = &*self.0;
+        let Details { kind, message, site, postscript, cause, .. } = &*self.0;
         let (message, cause, seen) = (message.clone(), cause.clone(), AtomicBool::new(false));
-        let mut details = Details { kind: *kind, message, site: *site, cause, seen };
+        let mut details = Details {
+            kind: *kind,
+            message,
+            site: *site,
+            postscript: postscript.clone(),
+            cause,
+            seen,
+        };
         edit(&mut details);
         Self(Arc::new(details))
     }
@@ -186,10 +219,19 @@ pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     caught(work)?
 }
 
+/// So that `?` works on files inside an invocation.
+impl From<std::io::Error> for Error {
+    #[track_caller]
+    fn from(error: std::io::Error) -> Self {
+        Self::user(error)
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.message)?;
-        self.0.site.map_or(Ok(()), |site| write!(f, " (at {site})"))
+        self.0.site.map_or(Ok(()), |site| write!(f, " (at {site})"))?;
+        f.write_str(&self.0.postscript)
     }
 }
 

@@ -1,10 +1,11 @@
 //! What every handle knows of its runtime, and which threads may use one.
 
 use std::cell::Cell;
-use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
 
+use crate::sim::Engine;
 use crate::{Error, ErrorKind, Result};
 
 /// Rises in a forked child, which inherits handles and locks but none of the threads.
@@ -18,6 +19,8 @@ thread_local! {
 #[derive(Debug)]
 pub(crate) struct Home {
     pub stall_timeout: Duration,
+    /// What a waiting thread must run, since a simulation has no threads of its own.
+    pub engine: OnceLock<Weak<Engine>>,
     forks: u64,
 }
 
@@ -29,7 +32,12 @@ impl Home {
         static WATCH_FORKS: Once = Once::new();
         // SAFETY: the handler only adds to an atomic, which is allowed after a fork.
         WATCH_FORKS.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Self { stall_timeout, forks: FORKS.load(Ordering::Relaxed) }
+        Self { stall_timeout, engine: OnceLock::new(), forks: FORKS.load(Ordering::Relaxed) }
+    }
+
+    #[inline]
+    pub fn engine(&self) -> Option<Arc<Engine>> {
+        self.engine.get()?.upgrade()
     }
 
     #[inline]

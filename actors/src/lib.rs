@@ -60,6 +60,8 @@ mod queue;
 mod readback;
 mod runtime;
 mod semaphore;
+pub mod sim;
+mod sync;
 mod timeline;
 mod transfer;
 mod work;
@@ -84,7 +86,7 @@ pub use {bytemuck, cudarc};
 #[doc(hidden)]
 pub mod __private {
     pub use crate::launch::{
-        Parameter, Scalar, Source, launch_cuda, launch_host, no_body, takes_cuda_body, unmet,
+        Parameter, Passing, Source, launch_cuda, launch_host, no_body, takes_cuda_body, unmet,
     };
 }
 

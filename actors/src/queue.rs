@@ -53,7 +53,7 @@ impl Queue {
     /// What runs this queue's operations.
     #[inline]
     pub fn backend(&self) -> Backend {
-        if self.handle.architecture.is_some() { Backend::Cuda } else { Backend::Host }
+        self.handle.backend
     }
 
     /// A queue whose operations also wait for `fence`, and are skipped if it fails. A kernel that
@@ -115,6 +115,31 @@ impl Queue {
         )
     }
 
+    /// A fence that resolves once this queue can take `operations` more, with `staged_bytes` of
+    /// uploads and reads among them, without blocking. Async code awaits it before it submits. It
+    /// reserves nothing, so another thread may take the room first. For a device, it covers the
+    /// compute stream and all the copy streams.
+    ///
+    /// ```
+    /// # futures::executor::block_on(async {
+    /// let device = fencework::Runtime::builder().queue_depth(8).build()?.device(0)?;
+    /// let mut x = device.alloc::<u8>(4)?;
+    /// for round in 0..100 {
+    ///     device.room(2, 4)?.await?;
+    ///     device.write(&[round; 4], &mut x)?;
+    ///     device.host(&mut x, |x| x[0] += 1)?;
+    /// }
+    /// assert_eq!(x.read()?.await?, [100, 99, 99, 99]);
+    /// # Ok::<(), fencework::Error>(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidUse`](ErrorKind::InvalidUse) if `operations` is above the queue depth.
+    #[track_caller]
+    pub fn room(&self, operations: usize, staged_bytes: u64) -> Result<Fence> {
+        self.handle.state.room(self.terms.lane, operations, staged_bytes)
+    }
+
     pub(crate) fn is_stream(&self) -> bool {
         self.stream.is_some()
     }
@@ -135,6 +160,9 @@ impl Queue {
         work: W,
     ) -> Result<Fence> {
         let work = ManuallyDrop::new(work);
+        if self.backend() == Backend::Simulated {
+            self.handle.interleave();
+        }
         if let Some(lane) = self.terms.plain_lane(&call)
  // SAFETY: the work is not used again if it was sent.
  && let Some((timeline, value)) = unsafe { device.submit_usual(&call, lane, Payload::of(&work)) }
@@ -184,7 +212,7 @@ impl Work for Signal {
         Ok(Progress::Done)
     }
 
-    fn finish(self, end: &End<'_>) -> Result<()> {
+    fn finish(self, end: End<'_>) -> Result<()> {
         match (self.0, end.failure) {
             (Some((semaphore, value)), None) => semaphore.0.signal(value)?,
             (Some((semaphore, _)), Some(cause)) => semaphore.0.fail(cause.clone()),

@@ -77,7 +77,7 @@ impl Semaphore {
     /// first failure counts.
     #[track_caller]
     pub fn fail(&self, cause: impl Into<BoxError>) {
-        let cause = Error::user(cause);
+        let cause = Error::user(cause).within("a semaphore was failed");
         cause.mark_seen();
         self.0.fail(cause);
     }

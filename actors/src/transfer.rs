@@ -95,7 +95,11 @@ impl Queue {
         let uses = [source.used(Mode::Read), target.used(Mode::Overwrite)];
         let touches_host = matches!(class, Class::CopyIn | Class::CopyOut);
         let call = Call { other, touches_host, ..Call::new("copy", class, &uses) };
-        self.submit_on(runner, call, Motion::new(from.space, to.space, route))
+        let motion = Motion::new(from.space, to.space, route);
+        match route {
+            Route::Staged if !touches_host => self.submit_on(runner, call, Staged(motion)),
+            _ => self.submit_on(runner, call, motion),
+        }
     }
 }
 
@@ -180,6 +184,24 @@ impl Work for Motion {
     }
 }
 
+/// A copy between GPUs whose first leg runs on the source's, and may be lost with it.
+struct Staged(Motion);
+
+impl Work for Staged {
+    const MUST_FINISH: bool = true;
+
+    fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
+        self.0.issue(issue)
+    }
+
+    fn finish(self, end: End<'_>) -> Result<()> {
+        end.backend
+            .cuda()
+            .map_or(Ok(()), |cuda| cuda.check_source(self.0.from))
+            .map_err(Error::from_backend)
+    }
+}
+
 struct Upload<T> {
     data: Vec<T>,
     motion: Motion,
@@ -214,7 +236,7 @@ impl<T: Element> Work for Download<T> {
         unsafe { self.motion.step(issue, from, self.data.as_mut_ptr() as u64, bytes) }
     }
 
-    fn finish(mut self, end: &End<'_>) -> Result<()> {
+    fn finish(mut self, end: End<'_>) -> Result<()> {
         if end.failure.is_none() {
             // SAFETY: every piece has landed, and any bytes are a valid `T`.
             unsafe { self.data.set_len(self.len) };

@@ -3,21 +3,25 @@
 use std::slice;
 
 use fencework_devices::cuda::CudaBackend;
+use fencework_devices::sim::{SimBackend, Touch};
 use fencework_devices::{Backend, StreamId};
 
 use crate::error::Site;
-use crate::mailbox::Access;
+use crate::mailbox::{Access, Header, Mode, Operation, Placement};
 use crate::pool::ALIGNMENT;
 use crate::runtime::Helper;
 use crate::{Error, Result};
 
 /// The part of an operation that is particular to it. It lives in its lane until it completes.
 pub(crate) trait Work: Send + Sized + 'static {
+    /// Whether to call `finish` even though the type needs no dropping.
+    const MUST_FINISH: bool = false;
+
     /// Starts the work, which follows all its waits. A skipped operation is never issued.
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress>;
 
     /// Runs just before the operation completes, however it went, if the type needs dropping.
-    fn finish(self, _: &End<'_>) -> Result<()> {
+    fn finish(self, _: End<'_>) -> Result<()> {
         Ok(())
     }
 }
@@ -37,6 +41,7 @@ pub(crate) struct Issue<'a> {
     pub(crate) stream: StreamId,
     pub(crate) arguments: Addresses<'a>,
     pub(crate) fault: &'a mut Option<Error>,
+    pub(crate) is_simulated: bool,
 }
 
 impl Issue<'_> {
@@ -56,6 +61,40 @@ impl Issue<'_> {
         }
     }
 
+    /// Shows a simulated device what the operation touches. It may be issued if this is `Done`.
+    #[cold]
+    pub(crate) fn announce(&mut self, operation: &Operation<'_>) -> Result<Progress> {
+        let touches =
+            self.arguments.0.clone().filter_map(|&Access { slot, offset, bytes, mode, .. }| {
+                // SAFETY: promised to `Addresses::new`.
+                let Placement { address, number, .. } = *unsafe { slot?.get() };
+                let (reads, writes) = (mode != Mode::Overwrite, mode != Mode::Read);
+                Some(Touch {
+                    range: address + offset..address + offset + bytes,
+                    buffer: number,
+                    reads,
+                    writes,
+                })
+            });
+        let (Header { name, site, .. }, simulated) = (operation.header(), self.backend.simulated());
+        let begun =
+            simulated.map_or(Ok(()), |simulated| simulated.begin(self.stream, name, site, touches));
+        self.started(begun.map(|()| Progress::Done))
+    }
+
+    /// Whether to run a host body. A simulation also charges for it.
+    #[inline]
+    pub(crate) fn starts_body(&mut self) -> Result<bool> {
+        if self.is_simulated { self.starts_simulated_body() } else { Ok(true) }
+    }
+
+    #[cold]
+    fn starts_simulated_body(&mut self) -> Result<bool> {
+        // SAFETY: the operation's waits have been passed, and it has been announced.
+        let launch = |simulated: &mut SimBackend| unsafe { simulated.launch(self.stream) };
+        self.backend.simulated().map_or(Ok(true), launch).map_err(Error::from_backend)
+    }
+
     /// Only CUDA devices are sent work that asks for this.
     pub(crate) fn cuda(backend: &mut dyn Backend) -> &mut CudaBackend {
         backend.cuda().expect("the caller checked the backend")
@@ -71,6 +110,10 @@ impl<'a> Addresses<'a> {
     #[inline]
     pub(crate) unsafe fn new(accesses: &'a [Access]) -> Self {
         Self(accesses.iter())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     /// The address and the bytes of the next argument. An empty one gets an aligned, dangling one.
@@ -89,4 +132,5 @@ pub(crate) struct End<'a> {
     pub failure: Option<&'a Error>,
     pub site: Site,
     pub helper: &'a Helper,
+    pub backend: &'a mut dyn Backend,
 }

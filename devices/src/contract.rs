@@ -4,6 +4,7 @@ use fencework_topology::{Route, Space};
 
 use crate::Result;
 use crate::cuda::CudaBackend;
+use crate::sim::SimBackend;
 
 /// Real streams of one device. CUDA has eight hardware queues by default, and streams beyond
 /// those wait for each other.
@@ -82,6 +83,11 @@ pub trait Backend {
 
     /// The device's streams, or `None` if all work has completed when its call returns.
     fn streams(&mut self) -> Option<&mut dyn Streams> {
+        None
+    }
+
+    /// What only a simulated device needs to be told.
+    fn simulated(&mut self) -> Option<&mut SimBackend> {
         None
     }
 

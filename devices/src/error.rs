@@ -16,6 +16,9 @@ pub enum Error {
     /// One call failed, and the device goes on working.
     #[error("{0}")]
     Call(String),
+    /// A simulated device has found a use of memory that is not safe.
+    #[error("{0}")]
+    Hazard(String),
     /// The GPU has faulted, and will do no more work in this process.
     #[error("{0}")]
     Lost(String),

@@ -7,7 +7,7 @@ use fencework_topology::{DeviceInfo, Space};
 use crate::{Backend, Error, Result, StreamId, Transfer};
 
 /// The usual granularity of a GPU, so that a job's memory reads the same on both backends.
-const PAGE_BYTES: u64 = 2 << 20;
+pub(crate) const PAGE_BYTES: u64 = 2 << 20;
 
 /// Describes a host device of this machine.
 pub fn describe() -> DeviceInfo {

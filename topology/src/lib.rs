@@ -1,7 +1,11 @@
 //! What hardware there is: devices, the links between them and the route that a copy takes.
 
-use std::collections::BTreeSet;
+mod shapes;
+
+use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
+use std::time::Duration;
 
 /// The memory in which a device keeps its buffers. Several devices may share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -11,6 +15,30 @@ pub enum Space {
     Host,
     /// The memory of the GPU with this CUDA ordinal.
     Gpu(usize),
+}
+
+/// How fast bytes move, in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Speed {
+    bytes_per_second: u64,
+    latency: Duration,
+}
+
+impl Speed {
+    /// A transfer takes `latency`, and then its bytes at this rate.
+    ///
+    /// # Panics
+    /// If the rate is zero.
+    pub const fn new(bytes_per_second: u64, latency: Duration) -> Self {
+        assert!(bytes_per_second > 0, "a link must move something");
+        Self { bytes_per_second, latency }
+    }
+
+    /// How long a transfer of `bytes` takes.
+    pub fn time(self, bytes: u64) -> Duration {
+        let nanos = u128::from(bytes) * 1_000_000_000 / u128::from(self.bytes_per_second);
+        self.latency.saturating_add(Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX)))
+    }
 }
 
 /// One device of a [`Topology`].
@@ -23,12 +51,16 @@ pub struct DeviceInfo {
     pub space: Space,
     /// The size of that memory, which other devices and processes may share.
     pub memory_bytes: u64,
+    /// Of a copy within that memory, if it is known.
+    pub memory_speed: Option<Speed>,
+    /// Of a copy to or from the host, if it is known.
+    pub host_speed: Option<Speed>,
 }
 
 impl DeviceInfo {
     /// Describes a device.
     pub fn new(name: impl Into<String>, space: Space, memory_bytes: u64) -> Self {
-        Self { name: name.into(), space, memory_bytes }
+        Self { name: name.into(), space, memory_bytes, memory_speed: None, host_speed: None }
     }
 }
 
@@ -55,7 +87,8 @@ impl fmt::Display for Route {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Topology {
     devices: Vec<DeviceInfo>,
-    links: BTreeSet<(usize, usize)>,
+    links: BTreeMap<(usize, usize), Option<Speed>>,
+    switches: Vec<(Range<usize>, Option<Speed>)>,
 }
 
 impl Topology {
@@ -69,9 +102,29 @@ impl Topology {
     ///
     /// # Panics
     /// If either is not a device of this topology.
-    pub fn add_link(&mut self, from: usize, to: usize) {
+    pub fn add_link(&mut self, from: usize, to: usize, speed: Option<Speed>) {
         assert!(from.max(to) < self.devices.len(), "link {from} to {to} names an unknown device");
-        self.links.insert((from, to));
+        self.links.insert((from, to), speed);
+    }
+
+    /// Links each of these devices to each other, in both directions.
+    ///
+    /// # Panics
+    /// If one is not a device of this topology.
+    pub fn add_switch(&mut self, devices: Range<usize>, speed: Option<Speed>) {
+        assert!(devices.end <= self.devices.len(), "switch {devices:?} names an unknown device");
+        self.switches.push((devices, speed));
+    }
+
+    /// The speed of the link from device `from` to device `to`, if there is one and it is known.
+    pub fn link_speed(&self, from: usize, to: usize) -> Option<Speed> {
+        self.link(from, to).flatten()
+    }
+
+    fn link(&self, from: usize, to: usize) -> Option<Option<Speed>> {
+        let switch =
+            || self.switches.iter().find(|(ports, _)| ports.contains(&from) && ports.contains(&to));
+        self.links.get(&(from, to)).or_else(|| Some(&switch()?.1)).copied()
     }
 
     /// The devices, by index.
@@ -85,7 +138,7 @@ impl Topology {
     /// If either is not a device of this topology.
     pub fn route(&self, from: usize, to: usize) -> Route {
         let on_host = [from, to].map(|index| self.devices[index].space == Space::Host);
-        if from == to || on_host == [true, true] || self.links.contains(&(from, to)) {
+        if from == to || on_host == [true, true] || self.link(from, to).is_some() {
             Route::Direct
         } else {
             Route::Staged
@@ -103,7 +156,7 @@ mod tests {
         for space in [Space::Gpu(0), Space::Gpu(1), Space::Host, Space::Host] {
             topology.add_device(DeviceInfo::new("device", space, 1));
         }
-        topology.add_link(0, 1);
+        topology.add_link(0, 1, None);
         let routes = [(0, 0), (0, 1), (2, 3), (1, 0), (0, 2)].map(|(a, b)| topology.route(a, b));
         use Route::{Direct, Staged};
         assert_eq!(routes, [Direct, Direct, Direct, Staged, Staged]);

@@ -14,7 +14,7 @@ use crate::error::{Site, guarded};
 use crate::fence::Watch;
 use crate::mailbox::{Arrival, Mode, Operation, Reader};
 use crate::pacing::prefetch_for_write;
-use crate::timeline::{Events, Timeline, TimelineRef};
+use crate::timeline::{Events, Point, Timeline, TimelineRef, Wait};
 use crate::work::{Addresses, End, Issue, Progress};
 use crate::{Error, Result};
 
@@ -32,6 +32,7 @@ pub(super) struct Lane {
     marks_each: bool,
     waiter: Waiter,
     blocker: Option<Blocker>,
+    held_failure: Option<Error>,
     /// The values up to which operations have an event, are finished, and are completed.
     marked: u64,
     finished: u64,
@@ -42,6 +43,8 @@ pub(super) struct Lane {
     demanded: u64,
     polled: u64,
     is_starved: bool,
+    /// What keeps the oldest finished operation from completing.
+    unpublished: Option<Point>,
     waker: Waker,
     watch: Watch,
     /// Whether anything has happened since the last rest.
@@ -62,6 +65,7 @@ impl Lane {
             stream,
             marks_each,
             blocker: None,
+            held_failure: None,
             marked: 0,
             finished: 0,
             completed: 0,
@@ -69,6 +73,7 @@ impl Lane {
             demanded: 0,
             polled: 0,
             is_starved: false,
+            unpublished: None,
             waker,
             watch: Watch::default(),
             has_moved: false,
@@ -132,7 +137,10 @@ impl Lane {
         if was_held && !is_deferred {
             self.prefetch(&operation);
         }
-        let outcome = self.run(&operation, context);
+        let outcome = match self.held_failure.take() {
+            None => self.run(&operation, context),
+            Some(failure) => Err(failure),
+        };
         self.is_starved = matches!(outcome, Ok(Progress::Starved));
         match outcome {
             Ok(Progress::Done) => {}
@@ -144,7 +152,11 @@ impl Lane {
                 self.mark_rest(context);
                 return false;
             }
-            Err(error) => self.timeline.fail(self.issued() + 1, self.issued() + 1, error),
+            Err(error) => {
+                if !self.fail_head(&operation, error) {
+                    return false;
+                }
+            }
         }
         self.waiter.advance();
         // SAFETY: `peek` returned it.
@@ -158,6 +170,29 @@ impl Lane {
             self.mark(context);
         }
         true
+    }
+
+    /// Returns `false` if it holds the failure back, while an input from another stream may yet
+    /// fail. That would be the first cause, as when a copy finds its source's GPU faulted.
+    #[cold]
+    fn fail_head(&mut self, operation: &Operation<'_>, error: Error) -> bool {
+        let is_foreign =
+            |wait: &&Wait| wait.inputs > 0 && !std::ptr::eq(&*wait.point.timeline, &*self.timeline);
+        let undecided =
+            operation.waits.iter().filter(is_foreign).find(|wait| !wait.point.is_complete());
+        match undecided.filter(|_| waits::failed_input(operation).is_none()) {
+            Some(wait) => {
+                (self.blocker, self.is_armed) = (Some(Blocker::Incomplete(wait.point)), false);
+                self.held_failure = Some(error);
+                false
+            }
+            None => {
+                // An input may have failed, and completed, since the last look.
+                let cause = waits::failed_input(operation).unwrap_or(error);
+                self.timeline.fail(self.issued() + 1, self.issued() + 1, cause);
+                true
+            }
+        }
     }
 
     /// What a held operation writes, another core has probably just read. Taking those lines back
@@ -188,10 +223,18 @@ impl Lane {
             None => {
                 // SAFETY: as above, and none has failed.
                 let arguments = unsafe { Addresses::new(operation.accesses) };
-                let Context { backend, fault, .. } = context;
-                let mut issue =
-                    Issue { backend: &mut **backend, stream: self.stream, arguments, fault };
-                guarded(|| operation.issue(&mut issue))
+                let Context { backend, fault, is_simulated, .. } = context;
+                let mut issue = Issue {
+                    backend: &mut **backend,
+                    stream: self.stream,
+                    arguments,
+                    fault,
+                    is_simulated: *is_simulated,
+                };
+                match issue.is_simulated.then(|| issue.announce(operation)) {
+                    None | Some(Ok(Progress::Done)) => guarded(|| operation.issue(&mut issue)),
+                    Some(refused) => refused,
+                }
             }
         };
         outcome.map_err(|error| {
@@ -201,7 +244,7 @@ impl Lane {
 
     /// Publishes the oldest operation, which has finished, and whose waits have completed.
     #[inline]
-    fn complete(&mut self, operation: Operation<'_>, context: &Context) {
+    fn complete(&mut self, operation: Operation<'_>, context: &mut Context) {
         let value = self.completed + 1;
         if operation.needs_finish() {
             self.finish(operation, value, context);
@@ -215,12 +258,17 @@ impl Lane {
         self.timeline.completed.advance(value);
     }
 
-    fn finish(&self, operation: Operation<'_>, value: u64, context: &Context) {
+    fn finish(&self, operation: Operation<'_>, value: u64, context: &mut Context) {
         let (name, site) = (operation.header().name, operation.header().site);
         let failure = self.timeline.failure(value, value);
-        let end = End { failure: failure.as_ref(), site, helper: &context.helper };
+        let end = End {
+            failure: failure.as_ref(),
+            site,
+            helper: &context.helper,
+            backend: &mut *context.backend,
+        };
         // SAFETY: `complete` only releases the record after this.
-        if let (Err(error), None) = (guarded(|| unsafe { operation.finish(&end) }), &failure) {
+        if let (Err(error), None) = (guarded(|| unsafe { operation.finish(end) }), &failure) {
             self.timeline.fail(value, value, context.blame(&error, name, site));
         }
     }
@@ -282,7 +330,11 @@ impl Lane {
             // SAFETY: it has been issued, and has not completed.
             let operation = unsafe { Operation::at(self.reader.oldest()) };
             // SAFETY: as above.
-            if !unsafe { waits::are_complete(&operation, own) } {
+            let incomplete = unsafe { waits::first_incomplete(&operation, own) };
+            if std::mem::replace(&mut self.unpublished, incomplete) != incomplete {
+                self.is_armed = false;
+            }
+            if incomplete.is_some() {
                 break;
             }
             // An input may have failed since this was issued.
@@ -319,13 +371,20 @@ impl Lane {
                 .for_each(|value| self.fail_once(value, cause.clone()));
             events.abandon();
         }
-        (self.marks_pending, self.is_starved) = (0, false);
+        (self.marks_pending, self.is_starved, self.has_moved, self.is_armed) =
+            (0, false, true, false);
     }
 
     /// The lane has been quiet for a while: arranges for the bell to ring when it can issue again.
     pub fn arm(&mut self, context: &mut Context, park: impl FnOnce(u64) -> bool) {
         self.mark_rest(context);
         if self.is_armed {
+            return;
+        }
+        if self
+            .unpublished
+            .is_some_and(|point| point.timeline.completed.watch(point.value, &self.waker).is_none())
+        {
             return;
         }
         self.reader.refresh();

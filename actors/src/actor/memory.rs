@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering;
 
 use fencework_devices::Backend;
 
-use crate::error::guarded;
+use super::scheduler::Context;
+use crate::Error;
+use crate::error::{Site, caught};
 use crate::ledger::PoolReport;
 use crate::mailbox::{Arrival, Placement, Reader, Request, SlotRef};
-use crate::pool::Pool;
-use crate::timeline::{Points, Timeline, TimelineRef};
-use crate::{Error, Result};
+use crate::pool::{Block, Need, Pool};
+use crate::timeline::{Points, Timeline};
 
 /// Slots are checked and handed back in batches of at least this many.
 const SLOT_BATCH: usize = 64;
@@ -45,7 +46,7 @@ impl MemoryLane {
 
     /// Handles the requests that have come, and returns how many.
     #[inline]
-    pub fn serve(&mut self, backend: &mut dyn Backend, report: &PoolReport) -> u64 {
+    pub fn serve(&mut self, context: &mut Context, report: &PoolReport) -> u64 {
         self.reader.refresh();
         let before = self.reader.taken();
         while let Some(record) = self.reader.peek() {
@@ -58,9 +59,11 @@ impl MemoryLane {
                 request
             };
             match request {
-                Request::Place { slot, bytes, user } => self.place(slot, bytes, user, backend),
-                Request::Free { slot, uses } => self.free(slot, uses, report),
-                Request::Load(load) => load.run(backend),
+                Request::Place { slot, bytes, need, site } => {
+                    self.place(slot, bytes, need, site, context)
+                }
+                Request::Free { slot, uses } => self.free(slot, uses, context, report),
+                Request::Load(load) => load.run(&mut *context.backend),
             }
         }
         let served = self.reader.taken() - before;
@@ -76,31 +79,36 @@ impl MemoryLane {
         self.timeline.completed.advance(self.reader.taken());
     }
 
-    fn place(
-        &mut self,
-        slot: SlotRef,
-        bytes: u64,
-        user: Option<TimelineRef>,
-        backend: &mut dyn Backend,
-    ) {
+    /// The pool's own panic is caught here, so that the slot is filled whatever happens.
+    fn place(&mut self, slot: SlotRef, bytes: u64, need: Need, site: Site, context: &mut Context) {
         self.asked = self.asked.wrapping_add(bytes);
-        let mut map = |offset, bytes| -> Result<()> {
-            guarded(|| backend.map(offset, bytes).map_err(Error::from_backend))
-        };
-        let placement = match self.pool.allocate(bytes, user, &mut map) {
-            Ok(block) => Placement {
-                address: self.base + block.offset,
-                bytes,
-                inherited: block.inherited,
-                failure: None,
-            },
+        let number = self.reader.taken();
+        let mut map =
+            |offset, bytes| context.backend.map(offset, bytes).map_err(Error::from_backend);
+        let block = caught(|| self.pool.allocate(bytes, need, &mut map));
+        let placement = match block
+            .inspect_err(|panic| _ = context.fault.get_or_insert(panic.within("its pool")))
+            .and_then(|block| block)
+        {
+            Ok(Block { offset, inherited }) => {
+                Placement { address: self.base + offset, bytes, number, inherited, failure: None }
+            }
             Err(error) => Placement { failure: Some(error), ..Placement::default() },
         };
+        if let Some(simulated) = context.simulated().filter(|_| placement.failure.is_none()) {
+            simulated.placed(placement.address..placement.address + bytes, number, site);
+        }
         // SAFETY: we are the owner's actor, and this is the slot's request.
         unsafe { slot.set(placement) };
     }
 
-    fn free(&mut self, slot: SlotRef, mut uses: Points, report: &PoolReport) {
+    fn free(
+        &mut self,
+        slot: SlotRef,
+        mut uses: Points,
+        context: &mut Context,
+        report: &PoolReport,
+    ) {
         // SAFETY: we placed it, and this is its free.
         let placement = unsafe { slot.get() };
         // Any use has followed the earlier owners. With none, their fence passes on.
@@ -109,6 +117,9 @@ impl MemoryLane {
         }
         if placement.failure.is_none() {
             self.pool.free(placement.address - self.base, placement.bytes, uses.clone());
+            if let Some(simulated) = context.simulated() {
+                simulated.freed(placement.address);
+            }
         }
         self.leaving.push((slot, uses));
         if self.leaving.len() >= self.sweep_at {

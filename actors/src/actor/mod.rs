@@ -10,5 +10,5 @@ mod seat;
 mod shell;
 mod waits;
 
-pub(crate) use scheduler::Scheduler;
+pub(crate) use scheduler::{Rest, Scheduler};
 pub(crate) use shell::{DeviceActor, Stop};

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
+use fencework_devices::sim::SimBackend;
 use fencework_devices::{Backend, Streams};
 
 use super::lane::Lane;
@@ -21,6 +22,7 @@ pub(super) struct Context {
     pub backend: Box<dyn Backend>,
     pub helper: Helper,
     index: usize,
+    pub is_simulated: bool,
     /// Something has gone wrong after which the device's progress cannot be known.
     pub fault: Option<Error>,
     /// The device has been stopped, and fails all its work with this.
@@ -40,6 +42,11 @@ impl Context {
         guarded(|| call(streams).map_err(Error::from_backend))
             .map_err(|error| self.fault = Some(error))
             .ok()
+    }
+
+    #[inline]
+    pub fn simulated(&mut self) -> Option<&mut SimBackend> {
+        if self.is_simulated { self.backend.simulated() } else { None }
     }
 
     #[cold]
@@ -71,10 +78,13 @@ pub(crate) struct Scheduler {
     context: Context,
     memory: MemoryLane,
     memory_has_moved: bool,
+    has_panicked: bool,
     /// By index, less one.
     lanes: Vec<Lane>,
     /// The lanes that turns look at. The others are empty or held, and will be rung.
     watched: Vec<usize>,
+    /// How many of those miss the next turn. Only a simulation makes it more than zero.
+    sitting_out: usize,
     mail: Mail,
     pub device: Arc<DeviceState>,
     /// Keeps alive the timelines and slots of all devices, which our messages point to.
@@ -82,7 +92,8 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(core: &Arc<Core>, index: usize, backend: Box<dyn Backend>) -> Self {
+    pub fn new(core: &Arc<Core>, index: usize, mut backend: Box<dyn Backend>) -> Self {
+        let is_simulated = backend.simulated().is_some();
         let device = Arc::clone(&core.devices[index]);
         let mut mail = device.bell.first_mail();
         Self {
@@ -91,12 +102,15 @@ impl Scheduler {
                 backend,
                 helper: core.helper.clone(),
                 index,
+                is_simulated,
                 fault: None,
                 lost: None,
             },
             memory_has_moved: false,
+            has_panicked: false,
             lanes: Vec::new(),
             watched: Vec::new(),
+            sitting_out: 0,
             mail,
             device,
             _core: Arc::clone(core),
@@ -112,13 +126,58 @@ impl Scheduler {
     /// Serves the pool, then gives each watched lane up to `budget` operations.
     #[inline]
     pub fn turn(&mut self, budget: u64) -> Turn {
+        caught(|| self.take_turn(budget)).unwrap_or_else(|panic| {
+            self.survive(&panic);
+            Turn { steps: 1, is_pressed: true }
+        })
+    }
+
+    /// Stops watching the lanes that have not moved since the last rest.
+    pub fn rest(&mut self) -> Rest {
+        caught(|| self.take_rest()).unwrap_or_else(|panic| {
+            self.survive(&panic);
+            Rest::Busy
+        })
+    }
+
+    /// After a panic of our own, nothing more is run, but every fence must still resolve in order.
+    #[cold]
+    fn survive(&mut self, panic: &Error) {
+        if std::mem::replace(&mut self.has_panicked, true) {
+            // Other devices reuse memory on the strength of our completions, so we cannot go on.
+            tracing::error!(
+                "the actor of device {} cannot even fail its work: it {panic}",
+                self.context.index
+            );
+            std::process::abort();
+        }
+        self.context.fault.get_or_insert(panic.within("its actor"));
+    }
+
+    /// Changes the order in which lanes take their turns. With `is_unfair`, some may miss the next,
+    /// and it returns whether any will.
+    pub fn shuffle_lanes(&mut self, random: &mut fastrand::Rng, is_unfair: bool) -> bool {
+        self.collect_mail();
+        random.shuffle(&mut self.watched);
+        self.sitting_out =
+            if is_unfair && random.bool() { random.usize(..self.watched.len().max(1)) } else { 0 };
+        self.sitting_out > 0
+    }
+
+    #[inline]
+    fn collect_mail(&mut self) {
         if self.device.bell.collect(&mut self.mail) {
             self.read_mail();
         }
-        let served = self.memory.serve(&mut *self.context.backend, &self.device.pool);
+    }
+
+    #[inline]
+    fn take_turn(&mut self, budget: u64) -> Turn {
+        self.collect_mail();
+        let served = self.memory.serve(&mut self.context, &self.device.pool);
         self.memory_has_moved |= served > 0;
         let mut turn = Turn { steps: served, is_pressed: false };
-        for &index in &self.watched {
+        for &index in &self.watched[self.sitting_out..] {
             let lane = &mut self.lanes[index];
             let steps = lane.advance(&mut self.context, budget);
             turn.steps += steps;
@@ -126,6 +185,7 @@ impl Scheduler {
         }
         if self.context.fault.is_some() && self.context.lost.is_none() {
             self.lose_device();
+            turn.steps += 1;
         }
         turn
     }
@@ -147,8 +207,7 @@ impl Scheduler {
         }
     }
 
-    /// Stops watching the lanes that have not moved since the last rest.
-    pub fn rest(&mut self) -> Rest {
+    fn take_rest(&mut self) -> Rest {
         let (mut is_busy, device) = (std::mem::take(&mut self.memory_has_moved), &self.device);
         self.watched.retain(|&index| {
             let lane = &mut self.lanes[index];
@@ -159,6 +218,8 @@ impl Scheduler {
             lane.is_watched = !lane.is_armed || lane.is_in_flight();
             lane.is_watched
         });
+        // A fault is dealt with in a turn.
+        is_busy |= self.context.fault.is_some() && self.context.lost.is_none();
         if is_busy || !device.park(MEMORY_LANE, self.memory.reader.taken()) {
             Rest::Busy
         } else if self.watched.is_empty() {
@@ -189,7 +250,10 @@ impl Scheduler {
         if let Some(streams) = self.context.backend.streams() {
             _ = caught(|| streams.quiesce());
         }
-        self.lanes.iter_mut().for_each(|lane| lane.lose(&cause));
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            lane.lose(&cause);
+            self.watched.extend((!std::mem::replace(&mut lane.is_watched, true)).then_some(index));
+        }
         self.context.lost = Some(cause);
     }
 }

@@ -117,7 +117,8 @@ impl Handler<Stop> for DeviceActor {
     type Result = ();
 
     fn handle(&mut self, Stop(stopped): Stop, context: &mut Context<Self>) {
-        self.scheduler = None;
+        // cudarc panics when it cannot destroy a handle, as on a lost GPU.
+        _ = crate::error::caught(|| self.scheduler = None);
         context.stop();
         drop(stopped);
     }

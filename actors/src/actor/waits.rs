@@ -147,15 +147,18 @@ unsafe fn inherited<'a>(operation: &Operation<'a>) -> impl Iterator<Item = Point
         .flat_map(|slot| unsafe { slot.get() }.inherited.iter().copied())
 }
 
-/// Whether all that an issued operation of the lane `own` follows has been published as complete.
+/// Something that an issued operation of the lane `own` follows, and that is not yet published.
 ///
 /// # Safety
 /// The operation's waits have been passed, and it has not completed.
-pub(super) unsafe fn are_complete(operation: &Operation<'_>, own: TimelineRef) -> bool {
+pub(super) unsafe fn first_incomplete(
+    operation: &Operation<'_>,
+    own: TimelineRef,
+) -> Option<Point> {
     // SAFETY: the same contract.
     let mut points =
         operation.waits.iter().map(|wait| wait.point).chain(unsafe { inherited(operation) });
-    points.all(|point| point.timeline == own || point.is_complete())
+    points.find(|point| point.timeline != own && !point.is_complete())
 }
 
 /// The first failure known so far among what `operation` reads, or was told to follow.

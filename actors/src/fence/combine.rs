@@ -54,7 +54,9 @@ fn combined(rule: Rule, mut members: Vec<Fence>, invocation: Option<&'static str
 /// The members of `fence` if it is combined by `rule`, or else itself.
 fn flatten(fence: Fence, rule: Rule) -> impl Iterator<Item = Fence> {
     let (own, members) = match &fence.0 {
-        Shape::Many(many) if many.rule == rule && many.verdict.get().is_none() => {
+        Shape::Many(many)
+            if many.rule == rule && (rule == Rule::All || many.verdict.get().is_none()) =>
+        {
             (None, many.members.clone())
         }
         _ => (Some(fence), Vec::new()),
@@ -63,18 +65,18 @@ fn flatten(fence: Fence, rule: Rule) -> impl Iterator<Item = Fence> {
 }
 
 pub(super) fn all(fences: impl Iterator<Item = Fence>, invocation: Option<&'static str>) -> Fence {
-    let (mut runs, mut members) = (Vec::<Run>::new(), Vec::new());
+    let (mut runs, mut members, mut failed) = (Vec::<Run>::new(), Vec::new(), None);
     for fence in fences.flat_map(|fence| flatten(fence, Rule::All)) {
         match (fence.outcome(), fence.0) {
             (Some(Ok(())), _) => {}
+            // One decides the outcome. The pending ones are kept for work that follows the fence.
+            (Some(Err(_)), shape) => _ = failed.get_or_insert(Fence(shape)),
             (None, Shape::One(run)) => runs.push(run),
-            (Some(Err(_)), Shape::Many(failed)) if failed.rule == Rule::All => {
-                members.extend(failed.members.iter().cloned());
-            }
-            (_, shape) => members.push(Fence(shape)),
+            (None, shape) => members.push(Fence(shape)),
         }
     }
-    runs.sort_by_key(|run| (Arc::as_ptr(&run.timeline), run.first));
+    members.splice(..0, failed);
+    runs.sort_by_key(|run| (run.timeline.id, run.first));
     runs.dedup_by(|next, run| {
         let joins =
             Arc::ptr_eq(&next.timeline, &run.timeline) && next.first <= run.last.saturating_add(1);

@@ -2,33 +2,45 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
+use super::alarm::Alarm;
 use super::{Fence, Watch};
 use crate::Result;
 
-/// The future of a [`Fence`].
+/// The future of a [`Fence`]. It ends as [`Fence::wait`] does.
 ///
 /// # Cancel safety
 /// Dropping it loses nothing. The work goes on, and a failure is still reported at shutdown.
 #[must_use = "futures do nothing unless awaited"]
 pub struct FenceFuture {
     fence: Fence,
-    watch: Option<(Waker, Watch)>,
+    watch: Option<(Waker, Watch, Option<Alarm>)>,
+    /// When to give up, if the fence is held by a gate that the pool brought in.
+    stalls_at: Option<Instant>,
 }
 
 impl Future for FenceFuture {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let waker = context.waker();
-        let mut outcome = self.fence.poll();
-        if outcome.is_none()
-            && !self.watch.as_ref().is_some_and(|(known, _)| known.will_wake(waker))
-        {
-            self.watch = Some((waker.clone(), Watch::new(&self.fence, waker)));
-            outcome = self.fence.poll();
+        let (Self { fence, watch, stalls_at }, waker) = (&mut *self, context.waker());
+        if let Some(outcome) = fence.poll() {
+            return Poll::Ready(outcome);
         }
-        outcome.map_or(Poll::Pending, Poll::Ready)
+        let patience = fence.home().map(|home| home.stall_timeout).unwrap_or_default();
+        if watch.is_none() && fence.check_not_stalled(patience).is_err() {
+            *stalls_at = Instant::now().checked_add(patience);
+        }
+        if !watch.as_ref().is_some_and(|(known, ..)| known.will_wake(waker)) {
+            let alarm = stalls_at.map(|time| Alarm::new(time, waker.clone()));
+            *watch = Some((waker.clone(), Watch::new(fence, waker), alarm));
+        }
+        fence.run_simulations(waker);
+        if stalls_at.take_if(|time| *time <= Instant::now()).is_some() {
+            fence.check_not_stalled(patience)?;
+        }
+        fence.poll().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -37,7 +49,7 @@ impl IntoFuture for Fence {
     type IntoFuture = FenceFuture;
 
     fn into_future(self) -> FenceFuture {
-        FenceFuture { fence: self, watch: None }
+        FenceFuture { fence: self, watch: None, stalls_at: None }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The user's view of timelines.
 
+mod alarm;
 mod combine;
 mod future;
 mod waiting;
@@ -13,6 +14,7 @@ pub use future::FenceFuture;
 pub(crate) use waiting::Watch;
 
 use crate::home::Home;
+use crate::sim::Engine;
 use crate::timeline::{Gate, GateSet, Timeline};
 use crate::{Error, ErrorKind, Result};
 
@@ -92,6 +94,15 @@ impl Fence {
         self.block(Instant::now().checked_add(timeout)).map(|outcome| self.report(outcome))?
     }
 
+    /// As [`wait_timeout`](Self::wait_timeout), until `deadline`.
+    ///
+    /// # Errors
+    /// As for [`wait_timeout`](Self::wait_timeout).
+    #[track_caller]
+    pub fn wait_until(&self, deadline: Instant) -> Result<()> {
+        self.block(Some(deadline)).map(|outcome| self.report(outcome))?
+    }
+
     /// The outcome, or `None` while the fence is unresolved. This never blocks.
     #[track_caller]
     pub fn poll(&self) -> Option<Result<()>> {
@@ -99,6 +110,9 @@ impl Fence {
             return Some(Err(forked));
         }
         self.demand();
+        if !self.is_resolved() {
+            self.for_each_simulation(|engine| engine.nudge());
+        }
         self.outcome().map(|outcome| self.report(outcome))
     }
 
@@ -116,6 +130,11 @@ impl Fence {
     #[inline]
     pub(crate) fn point(timeline: Arc<Timeline>, value: u64) -> Self {
         Self(Shape::One(Run { timeline, first: value, last: value }))
+    }
+
+    /// A fence that follows the point, and has none of its failures.
+    pub(crate) fn completion(timeline: Arc<Timeline>, value: u64) -> Self {
+        Self(Shape::One(Run { timeline, first: value + 1, last: value }))
     }
 
     pub(crate) fn for_invocation(name: &'static str, after: Self, runs: Vec<Run>) -> Self {
@@ -166,6 +185,20 @@ impl Fence {
                 combined.members.iter().for_each(|member| member.for_each_run(visit))
             }
         }
+    }
+
+    /// A kernel that polls is inside its simulation already.
+    #[inline]
+    fn for_each_simulation(&self, mut visit: impl FnMut(&Engine)) {
+        let mut last = std::ptr::null();
+        self.for_each_run(&mut |run| {
+            let home = &run.timeline.home;
+            if std::mem::replace(&mut last, Arc::as_ptr(home)) != Arc::as_ptr(home)
+                && let Some(engine) = home.engine().filter(|_| !crate::home::is_actor_thread())
+            {
+                visit(&engine);
+            }
+        });
     }
 
     #[inline]

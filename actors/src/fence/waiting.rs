@@ -64,7 +64,8 @@ impl Fence {
         let Some(home) = self.home() else { return Ok(Ok(())) };
         home.check_process()?;
         self.demand();
-        match self.linger(deadline) {
+        let is_simulated = home.engine.get().is_some();
+        match if is_simulated { self.outcome() } else { self.linger(deadline) } {
             Some(outcome) => Ok(outcome),
             None => self.sleep(deadline, home.stall_timeout),
         }
@@ -111,12 +112,11 @@ impl Fence {
     #[track_caller]
     fn sleep(&self, deadline: Option<Instant>, stall_timeout: Duration) -> Result<Result<()>> {
         // A destructor may wait after the thread's own waker has gone.
-        let _watch = Watch::new(
-            self,
-            &WAKER.try_with(Waker::clone).unwrap_or_else(|_| Unpark::this_thread()),
-        );
+        let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| Unpark::this_thread());
+        let _watch = Watch::new(self, &waker);
         let mut stall_check = Instant::now().checked_add(stall_timeout);
         loop {
+            self.run_simulations(&waker);
             if let Some(outcome) = self.outcome() {
                 return Ok(outcome);
             }
@@ -135,17 +135,25 @@ impl Fence {
         }
     }
 
+    pub(super) fn run_simulations(&self, waker: &Waker) {
+        self.for_each_simulation(|engine| engine.run_until(|| self.is_resolved(), Some(waker)));
+    }
+
     #[track_caller]
     fn timed_out(&self) -> Error {
-        let cause =
-            self.gates().first().map(|gate| format!("; it is held: {gate}")).unwrap_or_default();
+        let cause = self
+            .gates()
+            .iter()
+            .next()
+            .map(|gate| format!("; it is held: {gate}"))
+            .unwrap_or_default();
         Error::here(ErrorKind::Timeout, format_args!("the fence did not resolve in time{cause}"))
     }
 
     /// A gate that the user asked for may open at any time. One that the pool brought in is a
     /// dependency that they cannot see, and they may be waiting here before they signal.
     #[track_caller]
-    fn check_not_stalled(&self, waited: Duration) -> Result<()> {
+    pub(super) fn check_not_stalled(&self, waited: Duration) -> Result<()> {
         match self.gates().iter().find(|gate| gate.through.is_some()) {
             Some(gate) => {
                 Err(Error::here(ErrorKind::Stalled, format_args!("stalled for {waited:?}: {gate}")))

@@ -13,7 +13,7 @@ type CudaArguments<'x, A> = <<A as Arguments>::Shape as Shape>::Cuda<'x>;
 
 /// Operations that run the user's code.
 impl Queue {
-    /// Runs `body` on a host device, with [`arguments`](Arguments) as slices.
+    /// Runs `body` on a host or simulated device, with [`arguments`](Arguments) as slices.
     ///
     /// It runs on the device's actor, so it holds up all of that device's work while it does, and
     /// cannot submit or wait. If it panics, the operation fails.
@@ -136,10 +136,13 @@ impl<F: FnOnce(&mut Issue<'_>) -> Result<Progress>> Once<F> {
 impl<F: FnOnce(&mut Issue<'_>) -> Result<Progress> + Send + 'static> Work for Once<F> {
     #[inline]
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
+        if !issue.starts_body()? {
+            return Ok(Progress::Done);
+        }
         self.0.take().expect("a closure never asks to be issued again")(issue)
     }
 
-    fn finish(self, end: &End<'_>) -> Result<()> {
+    fn finish(self, end: End<'_>) -> Result<()> {
         if let Some(skipped) = self.0 {
             end.helper.drop_later(skipped, end.site);
         }

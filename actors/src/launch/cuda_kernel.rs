@@ -1,5 +1,6 @@
 //! Kernels on a CUDA device: compiling, loading and launching them.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::panic::Location;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -109,6 +110,10 @@ impl Queue {
     }
 }
 
+thread_local! {
+    static PARAMETERS: RefCell<Parameters> = RefCell::default();
+}
+
 struct Launch<S, const LENGTHS: bool> {
     function: Function,
     dimensions: Option<Dimensions>,
@@ -118,13 +123,13 @@ struct Launch<S, const LENGTHS: bool> {
 impl<S: Shape, const LENGTHS: bool> Work for Launch<S, LENGTHS> {
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
         let Some(dimensions) = &self.dimensions else { return Ok(Progress::Done) };
-        let mut parameters = Parameters::new(LENGTHS);
-        self.shape.parameters(&mut issue.arguments, &mut parameters);
-        let cuda = Issue::cuda(issue.backend);
-        // SAFETY: the function is this device's, and the user vouched for the kernel.
-        let launched = unsafe {
-            cuda.launch(issue.stream, self.function, dimensions, &mut parameters.pointers())
-        };
+        let launched = PARAMETERS.with_borrow_mut(|parameters| {
+            let list = parameters.list(&self.shape, &mut issue.arguments, LENGTHS);
+            // SAFETY: the function is this device's, and the user vouched for the kernel.
+            unsafe {
+                Issue::cuda(issue.backend).launch(issue.stream, self.function, dimensions, list)
+            }
+        });
         issue.started(launched.map(|()| Progress::Done))
     }
 }
@@ -197,7 +202,14 @@ impl Queue {
                 Arc::clone(unmade.insert(image.map_err(blame)?.into()))
             }
         };
-        let function = load(&self.handle.state, image, source.symbol())?;
+        let function =
+            load(&self.handle.state, image, source.symbol()).map_err(|error| {
+                match error.kind() {
+                    crate::ErrorKind::Compile => error
+                        .within("NVRTC may be of a later major version of CUDA than the driver"),
+                    _ => error,
+                }
+            })?;
         self.handle.kernels.0.write().insert(source_of as usize, function);
         Ok(function)
     }

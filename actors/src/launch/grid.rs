@@ -38,7 +38,8 @@ impl Extent for [usize; 3] {
     }
 }
 
-/// The threads of a CUDA launch. A block has 256 by default. An empty grid launches nothing, and
+/// The threads of a CUDA launch. A block has 256 by default, or as many as are asked for if that is
+/// fewer. An empty grid launches nothing, and
 /// its fence still follows its waits.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -50,17 +51,20 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// At least this many threads, rounded up to whole blocks along each axis.
+    /// At least this many threads. They are rounded up to whole blocks along each axis, so the kernel
+    /// must check its index.
     #[inline]
     pub fn threads(threads: impl Extent) -> Self {
         let (size, block) = threads.axes_and_block();
-        Self { size, counts_threads: true, block, shared_bytes: 0 }
+        let fit = |axis: usize| block[axis].min(size[axis]).max(1);
+        Self { size, counts_threads: true, block: [fit(0), fit(1), fit(2)], shared_bytes: 0 }
     }
 
     /// This many blocks.
     #[inline]
     pub fn blocks(blocks: impl Extent) -> Self {
-        Self { counts_threads: false, ..Self::threads(blocks) }
+        let (size, block) = blocks.axes_and_block();
+        Self { size, counts_threads: false, block, shared_bytes: 0 }
     }
 
     /// Sets the threads of each block.

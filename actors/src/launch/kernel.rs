@@ -45,12 +45,16 @@ use crate::{Error, ErrorKind, Fence, Queue, Result};
 /// The clauses come in this order, and each is optional:
 ///
 /// - `require(condition, ...);` is checked by the call, on every backend, with each buffer as a
-///   view. If one is false, the call returns [`LengthMismatch`](ErrorKind::LengthMismatch).
+///   view. If one is false, the call returns [`Requirement`](ErrorKind::Requirement).
 /// - `host { ... }` runs on a host device's actor. A panic fails the operation.
 /// - `unsafe cuda(grid) uses [A, B] "..."` is CUDA C for one thread. The grid is `threads = extent`
 ///   or `blocks = extent`, then optionally `block = extent` and `shared_bytes = n`; see [`Grid`].
-///   `tid` numbers all threads. `uses` names `&'static str` constants of shared device functions,
-///   and may be left out. `f16` and `bf16` convert to and from `float`.
+///   `tid` numbers all threads. **Threads are rounded up to whole blocks**, so the body must check
+///   its index. `uses` lists `&'static str` constants of shared definitions, such as an
+///   `include_str!`, and may be left out.
+///
+/// CUDA's headers are not at hand. `f16` and `bf16` are types of our own, for storage: they convert
+/// to and from `float`, have their `bits`, and have no atomics.
 ///
 /// The first call on a CUDA device compiles the kernel with NVRTC and loads it, and returns any
 /// error in doing so.
@@ -74,6 +78,12 @@ macro_rules! kernel {
             ] [] $($parameters)*
         }
     )+};
+    ($($other:tt)*) => {
+        compile_error!(
+            "each kernel is `fn name(parameters);`, and then, in this order and each optional: \
+             `require(conditions);`, `host { body }` and `unsafe cuda(threads = n) \"body\"`"
+        );
+    };
 }
 
 /// Rewrites each parameter as `(name, type for the caller, argument, CUDA parameter)`, and then
@@ -106,12 +116,11 @@ macro_rules! __kernel {
             $($generic: $crate::Element $(+ $bound)?),*
         {
             let queue: &$crate::Queue = queue.as_ref();
-            $($(
-                let holds: bool = $condition;
-                if !holds {
-                    return Err($crate::__private::unmet(stringify!($function), stringify!($condition)));
-                }
-            )+)?
+            let unmet: Option<&str> = $($(if let false = $condition { Some(stringify!($condition)) } else)+)? { None };
+            if let Some(condition) = unmet {
+                let lengths = [$((stringify!($name), $crate::__kernel!(@len $kind $name))),*];
+                return Err($crate::__private::unmet(stringify!($function), condition, &lengths));
+            }
             $crate::__kernel!(@cuda queue $function $cuda [$($generic)*] [$(($name, $argument, $kind, $inner))*]);
             $crate::__kernel!(@host queue $function $host [$($name)*] [$($argument),*])
         }
@@ -128,7 +137,7 @@ macro_rules! __kernel {
                 name: stringify!($function),
                 generics: vec![$((stringify!($generic), <$generic as $crate::Element>::CUDA_TYPE)),*],
                 parameters: vec![$(
-                    $crate::__private::Parameter::$kind(stringify!($name), <$inner as $crate::__private::Scalar>::CUDA_TYPE)
+                    $crate::__private::Parameter::of::<$inner>(stringify!($name), $crate::__private::Passing::$kind)
                 ),*],
                 uses: vec![$($(const { $uses }),*)?],
                 body: $body,
@@ -150,6 +159,8 @@ macro_rules! __kernel {
             |$crate::__kernel!(@pattern $($name)*)| $body,
         )
     };
+    (@len Scalar $name:ident) => { None };
+    (@len $kind:ident $name:ident) => { Some($name.len()) };
     // Nested pairs, since a kernel may have more parameters than a tuple can.
     (@list) => { () };
     (@list $first:expr $(, $rest:expr)*) => { ($first, $crate::__kernel!(@list $($rest),*)) };
@@ -210,6 +221,11 @@ pub fn no_body(queue: &Queue, name: &str) -> Error {
 /// The error for a false `require`.
 #[cold]
 #[track_caller]
-pub fn unmet(name: &str, condition: &str) -> Error {
-    Error::here(ErrorKind::LengthMismatch, format_args!("`{name}` requires {condition}"))
+pub fn unmet(name: &str, condition: &str, lengths: &[(&str, Option<usize>)]) -> Error {
+    let lengths =
+        lengths.iter().filter_map(|(buffer, len)| Some(format!("; {buffer}.len() is {}", (*len)?)));
+    Error::here(
+        ErrorKind::Requirement,
+        format_args!("`{name}` requires {condition}{}", lengths.collect::<String>()),
+    )
 }

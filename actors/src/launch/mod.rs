@@ -17,4 +17,4 @@ pub use cuda_slice::{CudaMut, CudaRef};
 pub use grid::{Extent, Grid};
 pub use kernel::{launch_cuda, launch_host, no_body, takes_cuda_body, unmet};
 pub use shape::{Scalar, ScalarShape};
-pub use source::{Parameter, Source};
+pub use source::{Parameter, Passing, Source};

@@ -6,7 +6,6 @@ use std::slice;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use smallvec::SmallVec;
 
 use super::{CudaMut, CudaRef};
 use crate::Element;
@@ -44,40 +43,48 @@ pub trait Shape: Send + 'static {
     fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters);
 }
 
-/// A kernel's parameters, each starting at a word.
+/// The list that the driver takes: a pointer to each of a kernel's parameters. It lives from one
+/// launch to the next, and a scalar is pointed to where it lies in its message.
+#[derive(Default)]
 pub struct Parameters {
-    words: SmallVec<[u64; 32]>,
-    starts: SmallVec<[usize; 32]>,
+    pointers: Vec<*mut c_void>,
+    /// Each buffer's address and length.
+    words: Vec<u64>,
     /// Whether each buffer's length follows its pointer, as `kernel!` has it.
     has_lengths: bool,
 }
 
 impl Parameters {
-    pub(super) fn new(has_lengths: bool) -> Self {
-        Self { words: SmallVec::new(), starts: SmallVec::new(), has_lengths }
+    /// The list is valid while `self` and `shape` are untouched.
+    #[inline]
+    pub(super) fn list(
+        &mut self,
+        shape: &impl Shape,
+        addresses: &mut Addresses<'_>,
+        has_lengths: bool,
+    ) -> &mut [*mut c_void] {
+        self.pointers.clear();
+        self.words.clear();
+        // All at once, since the words must not move once they are pointed to.
+        self.words.reserve(2 * addresses.len());
+        self.has_lengths = has_lengths;
+        shape.parameters(addresses, self);
+        &mut self.pointers
     }
 
     #[inline]
-    fn push(&mut self, value: impl bytemuck::NoUninit) {
-        let (bytes, start) = (bytemuck::bytes_of(&value), self.words.len());
-        self.starts.push(start);
-        self.words.resize(start + bytes.len().div_ceil(8), 0);
-        bytemuck::cast_slice_mut(&mut self.words[start..])[..bytes.len()].copy_from_slice(bytes);
+    fn push_word(&mut self, word: u64) {
+        self.pointers.push(self.words.as_mut_ptr().wrapping_add(self.words.len()).cast());
+        self.words.push(word);
     }
 
     #[inline]
     fn push_buffer<T>(&mut self, addresses: &mut Addresses<'_>) {
         let (address, len) = next::<T>(addresses);
-        self.push(address);
+        self.push_word(address);
         if self.has_lengths {
-            self.push(len);
+            self.push_word(len as u64);
         }
-    }
-
-    /// The list that the driver takes. It points into `self`.
-    pub(super) fn pointers(&mut self) -> SmallVec<[*mut c_void; 32]> {
-        let words = self.words.as_mut_ptr();
-        self.starts.iter().map(|&start| words.wrapping_add(start).cast()).collect()
     }
 }
 
@@ -137,7 +144,7 @@ impl<T: Scalar> Shape for ScalarShape<T> {
 
     #[inline]
     fn parameters(&self, _: &mut Addresses<'_>, parameters: &mut Parameters) {
-        parameters.push(self.0);
+        parameters.pointers.push(std::ptr::from_ref(&self.0).cast_mut().cast());
     }
 }
 

@@ -1,18 +1,37 @@
 //! Writes the CUDA C of a `kernel!` around its body.
 
+use std::alloc::Layout;
 use std::fmt;
+
+use super::Scalar;
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 
-/// A parameter's name, and its type in CUDA C.
+/// How a parameter is passed.
 #[derive(Clone, Copy, Debug)]
-pub enum Parameter {
+pub enum Passing {
     /// A value.
-    Scalar(&'static str, &'static str),
+    Scalar,
     /// A buffer that is read.
-    Const(&'static str, &'static str),
+    Const,
     /// A buffer that is written.
-    Mut(&'static str, &'static str),
+    Mut,
+}
+
+/// One parameter of a kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct Parameter {
+    name: &'static str,
+    passing: Passing,
+    cuda_type: &'static str,
+    layout: Layout,
+}
+
+impl Parameter {
+    /// A value of type `T`, or a buffer of them.
+    pub fn of<T: Scalar>(name: &'static str, passing: Passing) -> Self {
+        Self { name: plain(name), passing, cuda_type: T::CUDA_TYPE, layout: Layout::new::<T>() }
+    }
 }
 
 /// One kernel, for one choice of its generic types.
@@ -44,13 +63,14 @@ impl Source {
 
 impl fmt::Display for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (name, element, constness) = match *self {
-            Self::Scalar(name, kind) => return write!(f, "{kind} {}", plain(name)),
-            Self::Const(name, element) => (plain(name), element, "const "),
-            Self::Mut(name, element) => (plain(name), element, ""),
+        let Self { name, cuda_type, .. } = self;
+        let constness = match self.passing {
+            Passing::Scalar => return write!(f, "{cuda_type} {name}"),
+            Passing::Const => "const ",
+            Passing::Mut => "",
         };
         // Rust's borrows have ruled out aliasing.
-        write!(f, "{constness}{element} *__restrict__ {name}, size_t {name}_len")
+        write!(f, "{constness}{cuda_type} *__restrict__ {name}, size_t {name}_len")
     }
 }
 
@@ -67,6 +87,14 @@ impl fmt::Display for Source {
         }
         let parameters: Vec<_> = self.parameters.iter().map(Parameter::to_string).collect();
         writeln!(f, "#line 1 \"{name} signature\"")?;
+        // `Element` is a safe trait, so its word for a type is not taken on trust.
+        for Parameter { cuda_type, layout, .. } in &self.parameters {
+            let (size, align) = (layout.size(), layout.align());
+            writeln!(
+                f,
+                "static_assert(sizeof({cuda_type}) == {size} && alignof({cuda_type}) <= {align}, \"laid out differently in Rust\");"
+            )?;
+        }
         writeln!(
             f,
             "extern \"C\" __global__ void {}({}) {{",

@@ -14,8 +14,8 @@ use super::ranges::{Ranges, Span};
 use super::{DeviceState, Ledger, PoolReport, Use};
 use crate::error::Site;
 use crate::mailbox::{Request, SlotRef, SlotStore};
-use crate::pool::ALIGNMENT;
-use crate::timeline::{Point, TimelineRef};
+use crate::pool::{ALIGNMENT, Need};
+use crate::timeline::Point;
 use crate::{Error, ErrorKind, Fence, Result};
 
 /// A device's memory, in bytes. Each buffer counts with its size rounded up to 256.
@@ -36,6 +36,8 @@ pub(super) struct Allocation {
     pub ranges: Ranges,
     pub state: State,
     pub site: Site,
+    /// Of the elements, and of the block, which is padded.
+    pub used_bytes: u64,
     bytes: u64,
     /// The buffers that are parts of it.
     owners: usize,
@@ -87,14 +89,17 @@ impl Buffers {
 }
 
 impl Ledger {
+    fn place_admitted(&mut self, except: Option<usize>, pool: &PoolReport) {
+        for key in self.buffers.unplaced.clone() {
+            if Some(key) != except && self.buffers.allocations[key].bytes > 0 {
+                self.place(key, Need::Admitted(None), pool);
+            }
+        }
+    }
+
     /// Asks the pool for the buffer's block, unless that has been done.
     #[inline]
-    pub(super) fn place(
-        &mut self,
-        key: usize,
-        user: Option<TimelineRef>,
-        pool: &PoolReport,
-    ) -> (SlotRef, Point) {
+    pub(super) fn place(&mut self, key: usize, need: Need, pool: &PoolReport) -> (SlotRef, Point) {
         let buffers = &mut self.buffers;
         match buffers.allocations[key].state {
             State::Placed { slot, at, .. } => (slot, at),
@@ -104,7 +109,12 @@ impl Ledger {
                     mem::swap(&mut buffers.slots.vacant, &mut pool.vacated.lock());
                 }
                 let (slot, allocation) = (buffers.slots.take(), &mut buffers.allocations[key]);
-                let at = self.lanes.request(Request::Place { slot, bytes: allocation.bytes, user });
+                let at = self.lanes.request(Request::Place {
+                    slot,
+                    bytes: allocation.bytes,
+                    need,
+                    site: allocation.site,
+                });
                 allocation.state = State::Placed { slot, at, is_answered: false };
                 (slot, at)
             }
@@ -132,6 +142,7 @@ impl DeviceState {
             ranges: Ranges::Unwritten,
             state,
             site,
+            used_bytes: wanted as u64,
             bytes,
             owners: 1,
         });
@@ -157,12 +168,8 @@ impl DeviceState {
         wanted: u128,
     ) -> Result<usize> {
         // Those admitted earlier go first, while their headroom is still there.
-        for earlier in ledger.buffers.unplaced.clone() {
-            if earlier != key && ledger.buffers.allocations[earlier].bytes > 0 {
-                ledger.place(earlier, None, &self.pool);
-            }
-        }
-        let (slot, at) = ledger.place(key, None, &self.pool);
+        ledger.place_admitted(Some(key), &self.pool);
+        let (slot, at) = ledger.place(key, Need::Asked, &self.pool);
         let answered = ledger.lanes.requests_handled();
         drop(ledger);
         answered.settle(None)?;
@@ -181,8 +188,11 @@ impl DeviceState {
     #[track_caller]
     fn out_of_memory(&self, wanted: u128, live: u64, cause: Option<Error>) -> Error {
         let (index, capacity) = (self.index, self.pool.capacity.load(Ordering::Relaxed));
+        let padded = wanted.next_multiple_of(ALIGNMENT.into());
+        let rounded =
+            if padded == wanted { String::new() } else { format!(" ({padded} once aligned)") };
         let summary = format!(
-            "device {index} has no room for {wanted} bytes, with {live} of its {capacity} bytes live"
+            "device {index} has no room for {wanted} bytes{rounded}, with {live} of its {capacity} bytes live"
         );
         match cause {
             Some(cause) => cause.within(summary).or_at(Location::caller()),
@@ -224,6 +234,14 @@ impl DeviceState {
         buffers.allocations.remove(key);
     }
 
+    /// Sends the pool every buffer that has not been used yet.
+    #[track_caller]
+    pub fn place_admitted(&self) -> Result<()> {
+        self.home.check_caller()?;
+        let mut ledger = self.lock();
+        ledger.check_open().map(|()| ledger.place_admitted(None, &self.pool))
+    }
+
     /// Sends a request to the actor, and returns a fence for its having been handled.
     #[track_caller]
     pub fn request(&self, request: Request) -> Result<Fence> {
@@ -235,11 +253,14 @@ impl DeviceState {
     }
 
     pub fn memory(&self) -> MemoryStats {
-        let buffers = &self.lock().buffers;
+        // In a forked child, the lock may be held by a thread that is not there.
+        let ledger = (!self.home.is_forked()).then(|| self.lock());
+        let (live, peak_live) =
+            ledger.map_or((0, 0), |ledger| (ledger.buffers.live, ledger.buffers.peak_live));
         MemoryStats {
             capacity: self.pool.capacity.load(Ordering::Relaxed),
-            live: buffers.live,
-            peak_live: buffers.peak_live,
+            live,
+            peak_live,
             reserved: self.pool.mapped_bytes.load(Ordering::Relaxed),
         }
     }

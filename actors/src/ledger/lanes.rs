@@ -71,11 +71,8 @@ impl Lane {
         let value = if published - self.completed >= limits.operations {
             // Waiting for half the lane saves a wake-up for each operation, but room that is
             // certain to come must not be passed up for room that needs a signal.
-            if self.timeline.gates.may_hold() {
-                self.completed + 1
-            } else {
-                published - limits.operations / 2
-            }
+            let half = published - limits.operations / 2;
+            if self.timeline.gates.find(half, |_| true) { self.completed + 1 } else { half }
         } else {
             // One operation may exceed the limit, when it is alone.
             self.staged
@@ -96,6 +93,22 @@ impl Lane {
             self.staged_bytes += bytes;
         }
         Ok(())
+    }
+
+    /// Resolves once the lane has room for so much. It carries no failure.
+    fn room(&self, operations: u64, bytes: u64, limits: Limits) -> Fence {
+        let mut excess = if bytes > 0 {
+            self.staged_bytes.saturating_add(bytes).saturating_sub(limits.staged_bytes)
+        } else {
+            0
+        };
+        let mut value = (self.writer.published() + operations).saturating_sub(limits.operations);
+        for &(holder, held) in &self.staged {
+            if excess > 0 {
+                (value, excess) = (value.max(holder), excess.saturating_sub(held));
+            }
+        }
+        Fence::completion(Arc::clone(&self.timeline), value)
     }
 
     fn is_drained(&self) -> bool {
@@ -183,14 +196,21 @@ impl Lanes {
     pub fn choose_for_transfer(&mut self, class: Class, gates: &GateSet) -> usize {
         let class = class as usize;
         let adds_no_gate = |&lane: &usize| {
-            let mut held = GateSet::default();
-            self.lanes[lane].timeline.gates.collect(u64::MAX, None, &mut held);
-            held.iter().all(|gate| gates.implies(gate))
+            !self.lanes[lane].timeline.gates.find(u64::MAX, |gate| !gates.implies(gate))
         };
         self.transfers[class - 1].iter().copied().find(adds_no_gate).unwrap_or_else(|| {
             let lane = self.add(class, true);
             self.transfers[class - 1].push(lane);
             lane
+        })
+    }
+
+    /// For a user's stream, or else for all of the device's own. `None` if there never will be.
+    pub fn room(&self, lane: Option<usize>, operations: u64, bytes: u64) -> Option<Vec<Fence>> {
+        let own = || self.transfers.iter().flatten().copied().chain([COMPUTE_LANE]).collect();
+        let lanes = lane.map_or_else(own, |lane| vec![lane]).into_iter();
+        (operations <= self.limits.operations).then(|| {
+            lanes.map(|lane| self.lanes[lane].room(operations, bytes, self.limits)).collect()
         })
     }
 

@@ -36,7 +36,7 @@ pub use submit::{Use, Uses};
 use crate::home::Home;
 use crate::mailbox::{Bell, Busy, SlotRef};
 use crate::timeline::{Timeline, Wait};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Fence, Result};
 
 /// What a device's callers and its actor share.
 pub(crate) struct DeviceState {
@@ -106,6 +106,18 @@ impl DeviceState {
         let mut ledger = self.lock();
         ledger.check_open()?;
         Ok(ledger.lanes.open_stream())
+    }
+
+    #[track_caller]
+    pub fn room(&self, lane: Option<usize>, operations: usize, staged_bytes: u64) -> Result<Fence> {
+        self.home.check_process()?;
+        let Some(rooms) = self.lock().lanes.room(lane, operations as u64, staged_bytes) else {
+            return Err(Error::here(
+                ErrorKind::InvalidUse,
+                format_args!("{operations} operations are more than the queue depth"),
+            ));
+        };
+        Ok(Fence::all(rooms))
     }
 
     pub fn close_stream(&self, lane: usize) {

@@ -12,6 +12,7 @@ use super::{Class, DeviceState, Ledger};
 use crate::buffer::Region;
 use crate::fence::Part;
 use crate::mailbox::{Access, Draft, Extras, Header, Mode, Payload};
+use crate::pool::Need;
 use crate::queue::{Kept, wrong_device};
 use crate::timeline::{GateSet, Point, TimelineRef, Wait};
 use crate::{Error, ErrorKind, Fence, Result, invoke};
@@ -177,7 +178,7 @@ impl DeviceState {
     fn wait_for_room(&self, room: &Fence, name: &str) -> Result<()> {
         let patience = self.home.stall_timeout;
         while room.settle(Instant::now().checked_add(patience)).is_err() {
-            if let Some(gate) = room.gates().first() {
+            if let Some(gate) = room.gates().iter().next() {
                 let index = self.index;
                 let why = format!(
                     "`{name}` has waited {patience:?} for room on a full stream of device {index}, which is held: {gate}"
@@ -207,16 +208,16 @@ impl Submission<'_> {
         self.other.as_deref().map_or(Ok(()), Ledger::check_open).map_err(Refusal::Misuse)?;
         self.find_hazards().map_err(Refusal::Misuse)?;
         additions.waits.iter().for_each(|&wait| self.ledger.waits.push(wait));
-        let gates = self.find_gates(additions.extras.as_deref());
+        let known = lane.or(call.class.fixed_lane());
+        let own = known.map(|lane| self.ledger.lanes.get(lane).next_point().timeline);
+        let gates = self.find_gates(own, additions.extras.as_deref());
 
         let lanes = &mut self.ledger.lanes;
-        let index = lane
-            .or(call.class.fixed_lane())
-            .unwrap_or_else(|| lanes.choose_for_transfer(call.class, &gates));
+        let index = known.unwrap_or_else(|| lanes.choose_for_transfer(call.class, &gates));
         let lane = lanes.admit(index, call.staged_bytes).map_err(Refusal::Full)?;
         let point = lane.next_point();
         if !gates.is_empty() {
-            point.timeline.gates.add(point.value, gates);
+            point.timeline.gates.add(point.value, &gates);
         }
         // SAFETY: the caller gives up the work. Each use adds one access, and at most one wait to
         // those found. In between, only the memory lane is written to.
@@ -265,18 +266,21 @@ impl Submission<'_> {
         Ok(())
     }
 
-    /// The signals that the operation depends on, and that have not come.
+    /// The signals that the operation depends on, and that have not come, but for those that
+    /// hold its `own` stream already.
     #[inline]
-    fn find_gates(&mut self, extras: Option<&Extras>) -> GateSet {
+    fn find_gates(&mut self, own: Option<TimelineRef>, extras: Option<&Extras>) -> GateSet {
         let mut gates = GateSet::default();
         if let Some(extras) = extras {
             extras.host_waits.iter().for_each(|fence| fence.collect_gates(&mut gates));
         }
-        for Wait { point, .. } in &self.ledger.waits {
+        for Wait { point, .. } in
+            self.ledger.waits.iter().filter(|wait| Some(wait.point.timeline) != own)
+        {
             point.timeline.gates.collect(point.value, None, &mut gates);
         }
         for argument in self.call.uses.iter().filter(|argument| argument.is_first.get()) {
-            // Only a request that the actor answered can have been given gated memory.
+            // Only a request that the actor answered can have brought new gates.
             if let Allocation {
                 state: State::Placed { slot, is_answered: true, .. }, site, ..
             } = *self.allocation(argument)
@@ -307,9 +311,13 @@ impl Submission<'_> {
         let (Region { key, offset, bytes, .. }, is_first) =
             (argument.region, argument.is_first.get());
         if is_first {
+            // A block of the stream's own is gated if the stream is. That is no news to this
+            // operation, but would be to a first use of another part on another stream.
+            let is_whole = *bytes == self.allocation(argument).used_bytes;
+            let user = Some(point.timeline).filter(|stream| is_whole || !stream.gates.may_hold());
             let placed = self
                 .owner_of(argument)
-                .place(*key, Some(point.timeline), &argument.region.device().pool)
+                .place(*key, Need::Admitted(user), &argument.region.device().pool)
                 .1;
             self.ledger.waits.push(Wait::order(placed));
         }
@@ -334,7 +342,7 @@ fn foreign_argument(
     device: &DeviceState,
     owner: &DeviceState,
 ) -> Error {
-    wrong_device(name, &format!("buffer argument {}", position + 1), device, owner)
+    wrong_device(name, &ordinal_buffer(position), device, owner)
 }
 
 #[cold]
@@ -347,9 +355,15 @@ fn unwritten(name: &str, position: usize, argument: &Use<'_>, gap: Range<u64>) -
         Mode::Update => "; if it only writes them, declare it `&out [T]` or pass `write_only()`",
         _ => "",
     };
-    let number = position + 1;
+    let buffer = ordinal_buffer(position);
     let why = format!(
-        "`{name}` reads elements {start}..{end} of its buffer argument {number}, which nothing has written{hint}"
+        "`{name}` reads elements {start}..{end} of its {buffer}, which nothing has written{hint}"
     );
     Error::here(ErrorKind::Unwritten, why)
+}
+
+/// Counts the buffers among a call's arguments, and not the values between them.
+fn ordinal_buffer(position: usize) -> String {
+    let word = ["first", "second", "third", "fourth", "fifth", "sixth"].get(position);
+    word.map_or_else(|| format!("buffer number {}", position + 1), |word| format!("{word} buffer"))
 }

@@ -4,13 +4,13 @@
 //! its lanes, and only a sleeping one is sent a message.
 
 use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
 use std::time::Duration;
 
+use crate::sync::{AtomicBool, Condvar, Mutex};
 use crossbeam_utils::CachePadded;
-use parking_lot::{Condvar, Mutex};
 
 use super::Arrival;
 

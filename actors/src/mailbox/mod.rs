@@ -7,6 +7,8 @@ mod bell;
 mod operation;
 mod ring;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -18,15 +20,17 @@ pub(crate) use operation::{Access, Draft, Extras, Header, Operation, Payload};
 pub(crate) use ring::{Reader, Writer, ring};
 pub(crate) use slot::{Placement, SlotRef, SlotStore};
 
+use crate::error::Site;
 use crate::launch::Load;
-use crate::timeline::{Points, Timeline, TimelineRef};
+use crate::pool::Need;
+use crate::timeline::{Points, Timeline};
 
 pub(crate) const MEMORY_LANE: usize = 0;
 
 /// A message on the memory lane.
 pub(crate) enum Request {
-    /// Finds a block for a buffer whose first use is on the stream `user`, if that is known.
-    Place { slot: SlotRef, bytes: u64, user: Option<TimelineRef> },
+    /// Finds a block for the buffer that was allocated at `site`.
+    Place { slot: SlotRef, bytes: u64, need: Need, site: Site },
     /// Returns a block to the pool. It may be touched again once `uses` have completed.
     Free { slot: SlotRef, uses: Points },
     /// Loads a kernel, which takes device memory too.

@@ -61,7 +61,7 @@ struct Prefix {
     waits: u32,
 }
 
-type Finish = unsafe fn(*mut u8, &End<'_>) -> Result<()>;
+type Finish = unsafe fn(*mut u8, End<'_>) -> Result<()>;
 
 /// The methods of some [`Work`].
 struct Table {
@@ -76,11 +76,12 @@ impl Table {
             // SAFETY: the table is stored beside a `W`.
             unsafe { &mut *work.cast::<W>() }.issue(issue)
         }
-        unsafe fn finish<W: Work>(work: *mut u8, end: &End<'_>) -> Result<()> {
+        unsafe fn finish<W: Work>(work: *mut u8, end: End<'_>) -> Result<()> {
             // SAFETY: as above, and this is the last use of it.
             unsafe { work.cast::<W>().read() }.finish(end)
         }
-        let finish = if needs_drop::<W>() { Some(finish::<W> as Finish) } else { None };
+        let finish =
+            if needs_drop::<W>() || W::MUST_FINISH { Some(finish::<W> as Finish) } else { None };
         Self { layout: Layout::new::<W>(), issue: issue::<W>, finish }
     }
 
@@ -246,7 +247,7 @@ impl<'a> Operation<'a> {
     ///
     /// # Safety
     /// This is the last use of the record.
-    pub unsafe fn finish(self, end: &End<'_>) -> Result<()> {
+    pub unsafe fn finish(self, end: End<'_>) -> Result<()> {
         // SAFETY: each part is moved out once.
         unsafe {
             let Prefix { header, table, .. } = self.prefix.read();

@@ -6,10 +6,10 @@
 use std::alloc::{self, Layout};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
+use crate::sync::{AtomicU64, Mutex};
 use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 
 use crate::pacing::prefetch_for_write;
 
@@ -187,7 +187,7 @@ impl Reader {
     pub fn peek(&mut self) -> Option<*mut u8> {
         // SAFETY: a published record, or a jump to one, is at the cursor.
         (self.taken < self.visible).then(|| unsafe {
-            follow_jump(&mut self.untaken);
+            follow_jumps(&mut self.untaken);
             self.untaken.add(WORD)
         })
     }
@@ -209,7 +209,7 @@ impl Reader {
     pub unsafe fn oldest(&mut self) -> *mut u8 {
         // SAFETY: a taken record, or a jump to one, is at the cursor.
         unsafe {
-            if follow_jump(&mut self.unreleased) {
+            for _ in 0..follow_jumps(&mut self.unreleased) {
                 self.recycle_oldest_segment();
             }
             self.unreleased.add(WORD)
@@ -232,7 +232,7 @@ impl Reader {
         let mut cursor = self.unreleased;
         // SAFETY: as in `oldest` and `release`.
         (0..count).map(move |_| unsafe {
-            follow_jump(&mut cursor);
+            follow_jumps(&mut cursor);
             let record = cursor.add(WORD);
             cursor = cursor.add(cursor.cast::<usize>().read());
             record
@@ -249,58 +249,19 @@ impl Reader {
     }
 }
 
+/// Returns how many there were. Room that was reserved and never published can leave several.
+///
 /// # Safety
-/// A published record, or a jump to one, is at the cursor.
+/// A published record, or jumps to one, are at the cursor.
 #[inline]
-unsafe fn follow_jump(cursor: &mut *mut u8) -> bool {
+unsafe fn follow_jumps(cursor: &mut *mut u8) -> usize {
+    let mut jumps = 0;
     // SAFETY: both start with a word, and a jump's target follows it.
     unsafe {
-        let jumps = cursor.cast::<usize>().read() == JUMP;
-        if jumps {
+        while cursor.cast::<usize>().read() == JUMP {
             *cursor = ptr::read(cursor.cast::<*mut u8>().add(1));
+            jumps += 1;
         }
-        jumps
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn records_of_every_size_cross_threads_whole_and_in_order() {
-        const RECORDS: u64 = 5000;
-        let size = |index: u64| {
-            if index % 997 == 5 { 3 * SEGMENT_BYTES } else { (index * 37 % 300) as usize }
-        };
-        let (mut writer, mut reader) = ring();
-        let writing = std::thread::spawn(move || {
-            for index in 0..RECORDS {
-                let record = writer.reserve(size(index) + 100);
-                // SAFETY: within the room reserved.
-                unsafe {
-                    record.write_bytes(index as u8, size(index));
-                    writer.publish(record.add(size(index)));
-                }
-            }
-        });
-        let mut released = 0;
-        while released < RECORDS {
-            reader.refresh();
-            // SAFETY: each call follows the one that its contract names.
-            unsafe {
-                while reader.peek().is_some() {
-                    reader.take();
-                }
-                for index in released..reader.taken() {
-                    let record = std::slice::from_raw_parts(reader.oldest(), size(index));
-                    assert!(record.iter().all(|&byte| byte == index as u8), "record {index}");
-                    reader.release();
-                }
-            }
-            released = reader.taken();
-        }
-        writing.join().unwrap();
-        assert_eq!(reader.shared.segments.lock().used.len(), 1);
-    }
+    jumps
 }

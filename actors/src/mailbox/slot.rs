@@ -14,10 +14,11 @@ use crate::timeline::Points;
 const SLOTS_IN_CHUNK: usize = 64;
 
 #[derive(Default)]
-#[repr(align(64))]
 pub(crate) struct Placement {
     pub address: u64,
     pub bytes: u64,
+    /// Counts the device's placements.
+    pub number: u64,
     /// The uses of the block's earlier owners, which every first use of a range must follow.
     pub inherited: Points,
     /// Why there is no block.

@@ -28,6 +28,17 @@ const ALLOWANCE_DIVISOR: u64 = 16;
 /// How many unsuitable ranges a search for a *better* block passes before it gives up.
 const SEARCH_STEPS: usize = 64;
 
+/// Who a block is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// The caller has admitted the buffer alone, and will never learn what it inherits. So the block
+    /// must bring no new gate. Its first user is this stream, if that stream's own pending blocks
+    /// are fit for it.
+    Admitted(Option<TimelineRef>),
+    /// The caller waits for the answer, and takes note of any gates.
+    Asked,
+}
+
 pub(crate) struct Block {
     pub offset: u64,
     /// What the block's first uses must follow.
@@ -87,16 +98,14 @@ impl Pool {
         self.recent.push(Freed { range: offset..offset + bytes, uses, number: self.frees });
     }
 
-    /// Finds `bytes`, a positive multiple of [`ALIGNMENT`], for a buffer that `user` touches first.
+    /// Finds `bytes`, a positive multiple of [`ALIGNMENT`].
     #[inline]
-    pub fn allocate(
-        &mut self,
-        bytes: u64,
-        user: Option<TimelineRef>,
-        map: Map<'_>,
-    ) -> Result<Block> {
+    pub fn allocate(&mut self, bytes: u64, need: Need, map: Map<'_>) -> Result<Block> {
         let is_ready = |freed: &Freed| {
-            freed.uses.iter().all(|point| Some(point.timeline) == user || point.is_complete())
+            freed
+                .uses
+                .iter()
+                .all(|point| need == Need::Admitted(Some(point.timeline)) || point.is_complete())
         };
         let is_match =
             |freed: &Freed| freed.range.end - freed.range.start == bytes && is_ready(freed);
@@ -105,7 +114,7 @@ impl Pool {
                 let Freed { range, uses, .. } = self.recent.remove(index);
                 Block { offset: range.start, inherited: uses }
             }
-            None => self.search(bytes, &is_ready, map)?,
+            None => self.search(bytes, need, &is_ready, map)?,
         };
         self.live += bytes;
         self.peak_live = self.peak_live.max(self.live);
@@ -116,6 +125,7 @@ impl Pool {
     fn search(
         &mut self,
         bytes: u64,
+        need: Need,
         is_ready: &dyn Fn(&Freed) -> bool,
         map: Map<'_>,
     ) -> Result<Block> {
@@ -151,8 +161,8 @@ impl Pool {
             .or_else(|| [1024, 64, 4].into_iter().find_map(|age| ungated_of_age(self, age)))
             .or_else(|| self.best_fit(bytes, &is_ungated, usize::MAX))
             .or_else(|| grow(self, &is_ungated, u64::MAX))
-            .or_else(|| self.best_fit(bytes, &|_| true, usize::MAX))
-            .or_else(|| grow(self, &|_| true, u64::MAX));
+            .or_else(|| self.best_fit(bytes, &|_| true, usize::MAX).filter(|_| need == Need::Asked))
+            .or_else(|| (need == Need::Asked).then(|| grow(self, &|_| true, u64::MAX))?);
         match offset {
             Some(offset) => Ok(self.take(offset, bytes)),
             None => Err(refusal.unwrap_or_else(|| self.fragmented())),

@@ -10,7 +10,7 @@ fn uses(timeline: TimelineRef, value: u64) -> Points {
 }
 
 fn allocate(pool: &mut Pool, bytes: u64, user: TimelineRef) -> Block {
-    pool.allocate(bytes, Some(user), &mut |_, _| Ok(())).unwrap()
+    pool.allocate(bytes, Need::Admitted(Some(user)), &mut |_, _| Ok(())).unwrap()
 }
 
 #[test]
@@ -52,8 +52,14 @@ fn a_refusal_of_pages_falls_back_to_pending_blocks() {
     let first = allocate(&mut pool, 16 * MIB, a);
     pool.free(first.offset, 16 * MIB, uses(a, 1));
     let refuse: Map<'_> = &mut |_, _| Err(Error::new(ErrorKind::OutOfMemory, "taken"));
-    assert_eq!(pool.allocate(16 * MIB, Some(b), refuse).unwrap().inherited, uses(a, 1));
-    assert_eq!(pool.allocate(MIB, Some(b), refuse).err().unwrap().to_string(), "taken");
+    assert_eq!(
+        pool.allocate(16 * MIB, Need::Admitted(Some(b)), refuse).unwrap().inherited,
+        uses(a, 1)
+    );
+    assert_eq!(
+        pool.allocate(MIB, Need::Admitted(Some(b)), refuse).err().unwrap().to_string(),
+        "taken"
+    );
 }
 
 /// Against a model that knows each unit's owner and last use.
@@ -85,9 +91,11 @@ fn random_blocks_never_overlap_and_inherit_every_pending_use() {
                 last_use[units].fill(Some(Point { timeline, value: submitted[stream] }));
             } else {
                 let (length, headroom) = (random.usize(1..32), pool.headroom());
-                let Ok(block) =
-                    pool.allocate(length as u64 * MIB, Some(timeline), &mut |_, _| Ok(()))
-                else {
+                let Ok(block) = pool.allocate(
+                    length as u64 * MIB,
+                    Need::Admitted(Some(timeline)),
+                    &mut |_, _| Ok(()),
+                ) else {
                     assert!(is_live.windows(length).all(|run| run.contains(&true)), "seed {seed}");
                     continue;
                 };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::plan::{Choice, Plan};
 use super::{Owner, Runtime};
 use crate::ledger::Limits;
+use crate::sim::Simulation;
 use crate::{Device, Error, ErrorKind, Result};
 
 /// Chooses a [`Runtime`]'s devices and limits. Devices are numbered in the order in which they are
@@ -20,6 +21,7 @@ use crate::{Device, Error, ErrorKind, Result};
 #[must_use]
 pub struct Builder {
     pub(super) choices: Vec<Choice>,
+    simulation: Option<Simulation>,
     pub(super) capacity: Option<u64>,
     pub(super) peer_access: bool,
     pub(super) limits: Limits,
@@ -30,6 +32,7 @@ impl Default for Builder {
     fn default() -> Self {
         Self {
             choices: Vec::new(),
+            simulation: None,
             capacity: None,
             peer_access: true,
             limits: Limits { operations: 4096, staged_bytes: 256 << 20 },
@@ -69,6 +72,12 @@ impl Builder {
     /// `CUDA_VISIBLE_DEVICES`. `FENCEWORK_BACKEND=host` or `cuda` overrides the choice.
     pub fn detect(self, count: impl Into<Option<usize>>) -> Self {
         self.with(Choice::Detect(count.into()))
+    }
+
+    /// Simulates the devices. No others can be added.
+    pub fn simulated(mut self, simulation: Simulation) -> Self {
+        self.simulation = Some(simulation);
+        self
     }
 
     /// The most memory that each device may use. It takes only what it needs.
@@ -119,7 +128,14 @@ impl Builder {
         if self.limits.operations == 0 {
             return Err(Error::here(ErrorKind::InvalidUse, "the queue depth must be at least 1"));
         }
-        let owner = Plan::new(&self).and_then(|plan| Owner::start(plan, &self));
+        let owner = match &self.simulation {
+            None => Plan::new(&self).and_then(|plan| Owner::start(plan, &self)),
+            Some(simulation) if self.choices.is_empty() => Owner::simulate(simulation, &self),
+            Some(_) => Err(Error::new(
+                ErrorKind::InvalidUse,
+                "simulated devices cannot be mixed with others",
+            )),
+        };
         let owner = Arc::new(owner.map_err(|error| error.or_at(site))?);
         let devices =
             (0..owner.core.devices.len()).map(|index| Device::new(&owner, index)).collect();

@@ -1,88 +1,35 @@
 //! A runtime's threads: starting them, and stopping them in an order that loses nothing.
 
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, OnceLock, Weak};
-use std::thread::{self, JoinHandle, ThreadId};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
 
 use actix::{Actor, Addr, Arbiter, System};
-use fencework_topology::Topology;
 use parking_lot::Mutex;
 
-use super::helper::Jobs;
+use super::exit::{self, print_unseen};
+use super::helper::is_helper_thread;
 use super::plan::{Opening, Plan};
-use super::{Builder, Helper};
+use super::{Builder, Core, Helper};
 use crate::actor::{DeviceActor, Scheduler, Stop};
 use crate::error::guarded;
-use crate::home::{self, Home};
-use crate::ledger::DeviceState;
-use crate::mailbox::Busy;
-use crate::semaphore::SemaphoreState;
-use crate::{Error, ErrorKind, Fence, Result, Semaphore};
+use crate::sim::{Engine, Simulation};
+use crate::{Error, ErrorKind, Result, home};
 
-/// What a runtime's handles and actors share.
-pub(crate) struct Core {
-    pub home: Arc<Home>,
-    pub topology: Topology,
-    pub devices: Vec<Arc<DeviceState>>,
-    /// Each device's compute capability, if it runs CUDA kernels.
-    pub architectures: Vec<Option<u32>>,
-    pub helper: Helper,
-    busy: Arc<Busy>,
-    /// `None` once shutdown has failed them.
-    semaphores: Mutex<Option<Vec<Weak<SemaphoreState>>>>,
-}
-
-impl Core {
-    #[track_caller]
-    pub fn semaphore(&self, value: u64) -> Semaphore {
-        let semaphore = Semaphore::new(&self.home, value);
-        if !self.home.is_forked()
-            && let Some(known) = &mut *self.semaphores.lock()
-        {
-            if known.len() == known.capacity() {
-                known.retain(|state| state.strong_count() > 0);
-                known.reserve(known.len());
-            }
-            known.push(Arc::downgrade(&semaphore.0));
-        }
-        semaphore
-    }
-
-    /// Refuses new work, completes the rest, and returns the failures that nobody has seen.
-    fn drain(&self) -> Vec<Error> {
-        let lanes: Vec<_> = self.devices.iter().flat_map(|device| device.close()).collect();
-        // A stream may yet signal a semaphore. Once every actor sleeps, none will.
-        self.busy.wait_for_none();
-        let semaphores = self.semaphores.lock().take();
-        for semaphore in semaphores.iter().flatten().filter_map(Weak::upgrade) {
-            semaphore.give_up(ErrorKind::ShutDown, "the runtime has shut down");
-        }
-        for (timeline, last) in &lanes {
-            let drained = Fence::point(Arc::clone(timeline), *last);
-            drained.settle(None).expect("no gate is left, and this is not an actor's thread");
-        }
-        self.busy.wait_for_none();
-        lanes.iter().for_each(|(timeline, _)| timeline.gates.clear());
-        let mut unseen: Vec<_> =
-            lanes.iter().flat_map(|(timeline, _)| timeline.unseen_failures()).collect();
-        // One cause fails many operations.
-        unseen.retain(|failure| {
-            let is_new = !failure.is_seen();
-            failure.mark_seen();
-            is_new
-        });
-        unseen
-    }
-}
+type Actors = Vec<(Arbiter, Addr<DeviceActor>)>;
 
 struct Threads {
-    actors: Vec<(Arbiter, Addr<DeviceActor>)>,
+    actors: Actors,
+    /// What a simulation has in place of actors.
+    engine: Option<Arc<Engine>>,
     helper: JoinHandle<Option<Error>>,
 }
 
 impl Threads {
-    fn stop(self, core: &Core) -> Vec<Error> {
-        let mut unseen = core.drain();
+    /// Returns the failures that nobody has seen.
+    fn stop(self, core: &Core) -> Option<Error> {
+        let mut unseen = core.drain(self.engine.as_deref());
+        self.engine.inspect(|engine| engine.stop());
         // Neither actix nor an arbiter drains a mailbox when it stops, so each step is awaited.
         let (stopping, stopped) = channel();
         self.actors.iter().for_each(|(_, actor)| actor.do_send(Stop(stopping.clone())));
@@ -92,68 +39,82 @@ impl Threads {
         self.actors.into_iter().for_each(|(arbiter, _)| _ = arbiter.join());
         core.helper.finish();
         unseen.extend(self.helper.join().unwrap_or_else(|panic| Some(Error::from_panic(panic))));
-        unseen
+        Error::summary(unseen)
     }
 }
 
 /// Stops the runtime when the user's last handle is gone.
 pub(crate) struct Owner {
     pub core: Arc<Core>,
+    /// Each device's compute capability, if it runs CUDA kernels.
+    pub architectures: Vec<Option<u32>>,
+    pub engine: Option<Arc<Engine>>,
     threads: Mutex<Option<Threads>>,
-    helper_thread: ThreadId,
     /// Set by a last handle whose drop must not block.
     pub stops_in_background: OnceLock<()>,
 }
 
+fn spawn_helper(
+    run: impl FnOnce() -> Option<Error> + Send + 'static,
+) -> Result<JoinHandle<Option<Error>>> {
+    let helper = thread::Builder::new().name("fencework-helper".into()).spawn(run);
+    helper
+        .map_err(|error| Error::new(ErrorKind::Unavailable, error).within("cannot start a thread"))
+}
+
 impl Owner {
     pub(super) fn start(plan: Plan, builder: &Builder) -> Result<Self> {
-        let Plan { topology, openings } = plan;
-        let (home, busy) = (Arc::new(Home::new(builder.stall_timeout)), Arc::default());
+        let (Plan { topology, openings }, (helper, jobs)) = (plan, Helper::new());
         let architectures: Vec<_> = openings.iter().map(Opening::architecture).collect();
-        let devices = topology.devices().iter().enumerate().map(|(index, info)| {
-            let has_events = architectures[index].is_some();
-            Arc::new(DeviceState::new(index, info.space, &home, &busy, builder.limits, has_events))
-        });
-        let (devices, (helper, jobs)) = (devices.collect(), Helper::new());
-        let semaphores = Mutex::new(Some(Vec::new()));
-        let core =
-            Arc::new(Core { home, topology, devices, architectures, helper, busy, semaphores });
-
-        let (report, started) = channel();
-        let system = {
-            let core = Arc::clone(&core);
-            move || run_system(core, openings, report, jobs)
-        };
-        let helper = thread::Builder::new().name("fencework-helper".into()).spawn(system);
-        let helper = helper.map_err(|error| {
-            Error::new(ErrorKind::Unavailable, error).within("cannot start a thread")
+        let core = Arc::new(Core::new(Arc::new(topology), builder, helper, |index| {
+            architectures[index].is_some()
+        }));
+        // An actix system cannot be made inside tokio or another system, so ours is the helper's.
+        let ((report, started), shared) = (channel(), Arc::clone(&core));
+        let helper = spawn_helper(move || {
+            let _system = start_actors(shared, openings, report);
+            jobs.run()
         })?;
-        let (actors, outcome) = started.recv().expect("the system thread reports before it ends");
-        let helper_thread = helper.thread().id();
-        let threads = Mutex::new(Some(Threads { actors, helper }));
-        let owner = Self { core, threads, helper_thread, stops_in_background: OnceLock::new() };
+        let (actors, outcome) = started.recv().expect("the helper reports before it ends");
+        let owner = Self::new(core, architectures, Threads { actors, engine: None, helper });
         outcome.map(|()| owner)
     }
 
-    fn is_on_own_thread(&self) -> bool {
-        home::is_actor_thread() || thread::current().id() == self.helper_thread
+    pub(super) fn simulate(simulation: &Simulation, builder: &Builder) -> Result<Self> {
+        let (capacities, (helper, jobs)) =
+            (Plan::capacities(&simulation.topology, builder)?, Helper::new());
+        let core = Arc::new(Core::new(Arc::clone(&simulation.topology), builder, helper, |_| true));
+        let engine = Arc::new(Engine::new(&core, simulation, &capacities)?);
+        core.home.engine.get_or_init(|| Arc::downgrade(&engine));
+        let threads = Threads {
+            actors: Vec::new(),
+            engine: Some(engine),
+            helper: spawn_helper(move || jobs.run())?,
+        };
+        Ok(Self::new(core, vec![None; capacities.len()], threads))
+    }
+
+    fn new(core: Arc<Core>, architectures: Vec<Option<u32>>, threads: Threads) -> Self {
+        exit::watch(&core, None);
+        let (engine, threads) = (threads.engine.clone(), Mutex::new(Some(threads)));
+        Self { core, architectures, engine, threads, stops_in_background: OnceLock::new() }
     }
 
     #[track_caller]
     pub(super) fn shut_down(&self) -> Result<()> {
         self.core.home.check_process()?;
-        if self.is_on_own_thread() {
+        if is_own_thread() {
             let why = "a runtime cannot be shut down from a kernel, a closure or a kept value's destructor";
             return Err(Error::here(ErrorKind::InvalidUse, why));
         }
         // Held throughout, so that a second caller also returns only once all has stopped.
         let mut threads = self.threads.lock();
-        let mut unseen =
-            threads.take().map(|threads| threads.stop(&self.core)).unwrap_or_default().into_iter();
-        let first = unseen.next();
-        print_unseen(unseen);
-        first.map_or(Ok(()), Err)
+        threads.take().and_then(|threads| threads.stop(&self.core)).map_or(Ok(()), Err)
     }
+}
+
+fn is_own_thread() -> bool {
+    home::is_actor_thread() || is_helper_thread()
 }
 
 impl Drop for Owner {
@@ -164,44 +125,32 @@ impl Drop for Owner {
             return std::mem::forget((threads, Arc::clone(&self.core)));
         }
         let core = Arc::clone(&self.core);
-        let stop = move || print_unseen(threads.stop(&core).into_iter());
-        if self.stops_in_background.get().is_none() && !self.is_on_own_thread() {
-            stop();
-        } else if let Err(error) = thread::Builder::new().name("fencework-stop".into()).spawn(stop)
-        {
-            tracing::error!(
+        let stop = move || print_unseen(threads.stop(&core));
+        if self.stops_in_background.get().is_none() && !is_own_thread() {
+            return stop();
+        }
+        match thread::Builder::new().name("fencework-stop".into()).spawn(stop) {
+            Ok(stopping) => exit::watch(&self.core, Some(stopping)),
+            Err(error) => tracing::error!(
                 "the runtime stays running, since no thread could be started to stop it: {error}"
-            );
+            ),
         }
     }
 }
 
-fn print_unseen(mut failures: impl ExactSizeIterator<Item = Error>) {
-    const PRINTED_MAX: usize = 10;
-    for failure in failures.by_ref().take(PRINTED_MAX) {
-        eprintln!("fencework: a failure that nobody waited for: {failure}");
-    }
-    if failures.len() > 0 {
-        eprintln!("fencework: and {} more", failures.len());
-    }
-}
-
-type Started = (Vec<(Arbiter, Addr<DeviceActor>)>, Result<()>);
-
-/// An actix system cannot be made inside tokio or another system, so ours has its own thread,
-/// which then serves as the helper.
-fn run_system(
+/// Reports the actors that were started, and whether all their devices opened.
+fn start_actors(
     core: Arc<Core>,
     openings: Vec<Opening>,
-    report: Sender<Started>,
-    jobs: Jobs,
-) -> Option<Error> {
+    report: Sender<(Actors, Result<()>)>,
+) -> Option<actix::SystemRunner> {
     let (mut actors, mut system) = (Vec::new(), None);
     let (opening_done, openings_done) = channel();
     let spawned = guarded(|| {
         system = Some(System::new());
         for (index, opening) in openings.into_iter().enumerate() {
-            let (arbiter, core, done) = (Arbiter::new(), Arc::clone(&core), opening_done.clone());
+            let arbiter = Arbiter::builder().name(move |_, _| format!("fencework-{index}")).build();
+            let (core, done) = (Arc::clone(&core), opening_done.clone());
             let actor = DeviceActor::start_in_arbiter(&arbiter.handle(), move |context| {
                 let backend = guarded(|| opening.open())
                     .map_err(|error| error.within(format_args!("device {index}")));
@@ -217,10 +166,10 @@ fn run_system(
         }
         Ok(())
     });
-    drop((opening_done, core));
+    drop(opening_done);
     let spawned = spawned.map_err(|panic| {
         Error::new(ErrorKind::Unavailable, panic).within("cannot start the actors' threads")
     });
     _ = report.send((actors, openings_done.iter().fold(spawned, Result::and)));
-    jobs.run()
+    system
 }

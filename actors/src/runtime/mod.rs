@@ -1,7 +1,9 @@
 //! Starting and stopping a set of devices.
 
 mod builder;
+mod core;
 mod detect;
+mod exit;
 mod helper;
 mod lifetime;
 mod plan;
@@ -11,10 +13,12 @@ use std::sync::Arc;
 
 use fencework_topology::Topology;
 
+pub(crate) use self::core::Core;
 pub use builder::Builder;
 pub(crate) use helper::Helper;
-pub(crate) use lifetime::{Core, Owner};
+pub(crate) use lifetime::Owner;
 
+use crate::sim::{Simulation, Simulator};
 use crate::{Device, Error, ErrorKind, Fence, Result, Semaphore, invoke};
 
 /// A set of devices, each with an actor on a thread of its own.
@@ -23,7 +27,8 @@ use crate::{Device, Error, ErrorKind, Fence, Result, Semaphore, invoke};
 /// Clones share the devices. They run until [`shutdown`](Self::shutdown), or until the last
 /// `Runtime`, [`Device`], [`Stream`](crate::Stream) or [`Buffer`](crate::Buffer) is dropped, which
 /// does the same and prints any failure that nobody has seen. When that last handle is a buffer,
-/// this happens in the background, since dropping a buffer never blocks.
+/// this happens in the background, since dropping a buffer never blocks, and the process waits for
+/// it when it exits.
 #[derive(Clone)]
 pub struct Runtime {
     devices: Arc<[Device]>,
@@ -59,6 +64,15 @@ impl Runtime {
         Self::builder().detect(None).build()
     }
 
+    /// Starts a [simulation](crate::sim) of `topology`, under the hostile schedule that `seed` picks.
+    ///
+    /// # Errors
+    /// As for [`Builder::build`].
+    #[track_caller]
+    pub fn simulated(topology: &Topology, seed: u64) -> Result<Self> {
+        Self::builder().simulated(Simulation::new(topology, seed)).build()
+    }
+
     /// Chooses devices and limits.
     pub fn builder() -> Builder {
         Builder::default()
@@ -85,6 +99,18 @@ impl Runtime {
     /// The hardware behind the devices, and the routes between them.
     pub fn topology(&self) -> &Topology {
         &self.owner.core.topology
+    }
+
+    /// The clock and the faults of a simulated runtime.
+    ///
+    /// # Errors
+    /// [`Unsupported`](ErrorKind::Unsupported) for any other.
+    #[track_caller]
+    pub fn simulator(&self) -> Result<Simulator> {
+        match self.owner.engine.clone() {
+            Some(engine) => Ok(Simulator { runtime: self.clone(), engine }),
+            None => Err(Error::here(ErrorKind::Unsupported, "the runtime is not simulated")),
+        }
     }
 
     /// A semaphore that starts at `value`.
@@ -145,7 +171,7 @@ impl Runtime {
     /// [`ShutDown`](ErrorKind::ShutDown). Handles that outlive this return errors, and may be dropped.
     ///
     /// # Errors
-    /// A failure that no wait, poll or await has returned. Any further ones are printed.
+    /// A failure that no wait, poll or await has returned. Its text lists any further ones.
     #[track_caller]
     pub fn shutdown(self) -> Result<()> {
         self.owner.shut_down()

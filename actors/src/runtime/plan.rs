@@ -1,9 +1,11 @@
 //! Turns a builder's choices into a topology, and a way to open each device.
 
+use std::collections::HashMap;
+
 use fencework_devices::Backend;
 use fencework_devices::cuda::{self, CudaBackend, CudaConfig, Gpu};
 use fencework_devices::host::{self, HostBackend};
-use fencework_topology::{Space, Topology};
+use fencework_topology::{DeviceInfo, Space, Topology};
 
 use super::Builder;
 use super::detect::{Found, detect};
@@ -50,42 +52,47 @@ pub(super) struct Plan {
 }
 
 impl Plan {
+    /// Each device's capacity, where all of its memory is free.
+    pub fn capacities(topology: &Topology, builder: &Builder) -> Result<Vec<u64>> {
+        check_count(topology.devices().len())?;
+        let mut shares = HashMap::new();
+        topology.devices().iter().for_each(|info| *shares.entry(info.space).or_insert(0) += 1);
+        let capacity = |info: &DeviceInfo| match builder.capacity {
+            Some(capacity) if capacity > info.memory_bytes && info.space != Space::Host => {
+                let why = format!(
+                    "a capacity of {capacity} bytes is more than the {} of {}",
+                    info.memory_bytes, info.name
+                );
+                Err(Error::new(ErrorKind::InvalidUse, why))
+            }
+            capacity => Ok(capacity.unwrap_or(info.memory_bytes / shares[&info.space])),
+        };
+        topology.devices().iter().map(capacity).collect()
+    }
+
     pub fn new(builder: &Builder) -> Result<Self> {
         let mut chosen = if builder.choices.is_empty() { vec![None] } else { Vec::new() };
         for choice in &builder.choices {
             chosen.extend(resolve(choice)?);
         }
-        check_count(chosen.len())?;
         let mut topology = Topology::default();
         for gpu in &chosen {
             topology.add_device(gpu.as_ref().map_or_else(host::describe, |gpu| gpu.info.clone()));
         }
         let gpus =
             || chosen.iter().enumerate().filter_map(|(index, gpu)| Some((index, gpu.as_ref()?)));
-        let mut openings = Vec::new();
+        let (mut openings, capacities) = (Vec::new(), Self::capacities(&topology, builder)?);
         for (index, gpu) in chosen.iter().enumerate() {
-            let info = topology.devices()[index].clone();
-            let shares =
-                topology.devices().iter().filter(|other| other.space == info.space).count() as u64;
             let Some(gpu) = gpu else {
-                openings.push(Opening::Host {
-                    capacity: builder.capacity.unwrap_or(info.memory_bytes / shares),
-                });
+                openings.push(Opening::Host { capacity: capacities[index] });
                 continue;
             };
-            if let Some(capacity) =
-                builder.capacity.filter(|&capacity| capacity > info.memory_bytes)
-            {
-                let why = format!(
-                    "a capacity of {capacity} bytes is more than the {} of {}",
-                    info.memory_bytes, info.name
-                );
-                return Err(Error::new(ErrorKind::InvalidUse, why));
-            }
+            let shares =
+                gpus().filter(|(_, other)| other.info.space == gpu.info.space).count() as u64;
             let mut readers = vec![ordinal(gpu)];
             for (other, reader) in gpus().filter(|_| builder.peer_access) {
                 if cuda::can_read(reader, gpu).map_err(Error::from_backend)? {
-                    topology.add_link(index, other);
+                    topology.add_link(index, other, None);
                     readers.push(ordinal(reader));
                 }
             }
@@ -140,19 +147,19 @@ fn resolve(choice: &Choice) -> Result<Vec<Option<Gpu>>> {
             match detect()? {
                 Found::Host(reason) => {
                     let count = count.unwrap_or(1);
-                    eprintln!(
-                        "fencework: running on {count} host device{}, since {reason}",
+                    super::exit::print(format_args!(
+                        "running on {count} host device{}, since {reason}",
                         plural(count)
-                    );
+                    ));
                     Ok(vec![None; count])
                 }
                 Found::Gpus(gpus) => {
                     let count = count.unwrap_or(gpus.len());
                     let (used, name) = (count.min(gpus.len()), &gpus[0].info.name);
-                    eprintln!(
-                        "fencework: running on {count} CUDA device{}, on {used} x {name}",
+                    super::exit::print(format_args!(
+                        "running on {count} CUDA device{}, on {used} x {name}",
                         plural(count)
-                    );
+                    ));
                     Ok(gpus.into_iter().map(Some).cycle().take(count).collect())
                 }
             }

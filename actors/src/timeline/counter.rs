@@ -1,11 +1,11 @@
 //! A rising number that threads and tasks can sleep on.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 
+use crate::sync::{AtomicU64, Mutex};
 use crossbeam_utils::CachePadded;
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 /// Names a sleeper: the value that it wants, and a number of its own.
@@ -40,7 +40,7 @@ impl Counter {
     /// Prepares for an `advance`.
     #[inline]
     pub fn prefetch(&self) {
-        crate::pacing::prefetch_for_write(self.value.as_ptr().cast());
+        crate::pacing::prefetch_for_write(std::ptr::from_ref(&self.value).cast());
     }
 
     /// Only one thread at a time may call this.

@@ -3,7 +3,7 @@
 //! Such work may be held for as long as the user likes, so nothing unrelated may be put behind it:
 //! neither a transfer on the same timeline, nor a new buffer in the memory that it uses.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,11 +21,13 @@ pub(crate) struct Gate {
 }
 
 impl Gate {
-    /// Whether `other` is open by the time that this one is.
+    fn source(&self) -> usize {
+        self.fence.identity().0
+    }
+
+    /// Whether `other`, of the same source, is open by the time that this one is.
     fn implies(&self, other: &Self) -> bool {
-        let ((source, value), (other_source, other_value)) =
-            (self.fence.identity(), other.fence.identity());
-        source == other_source && value >= other_value
+        self.fence.identity().1 >= other.fence.identity().1
     }
 }
 
@@ -41,28 +43,33 @@ impl fmt::Display for Gate {
     }
 }
 
-/// The closed gates of one operation, of which none implies another.
+/// The closed gates of one operation: the last to open of each source. It is boxed, since it is
+/// nearly always empty, and even an empty tree is slow to drop.
 #[derive(Default)]
-pub(crate) struct GateSet(Vec<Gate>);
+#[expect(clippy::box_collection, reason = "see above")]
+pub(crate) struct GateSet(Option<Box<BTreeMap<usize, Gate>>>);
 
 impl GateSet {
     pub fn add(&mut self, gate: Gate) {
         if !self.implies(&gate) {
-            self.0.retain(|known| !gate.implies(known));
-            self.0.push(gate);
+            self.0.get_or_insert_default().insert(gate.source(), gate);
         }
     }
 
     pub fn implies(&self, gate: &Gate) -> bool {
-        self.0.iter().any(|known| known.implies(gate))
+        self.0
+            .as_ref()
+            .and_then(|gates| gates.get(&gate.source()))
+            .is_some_and(|known| known.implies(gate))
     }
-}
 
-impl std::ops::Deref for GateSet {
-    type Target = [Gate];
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
 
-    fn deref(&self) -> &[Gate] {
-        &self.0
+    pub fn iter(&self) -> impl Iterator<Item = &Gate> {
+        self.0.iter().flat_map(|gates| gates.values())
     }
 }
 
@@ -70,8 +77,27 @@ impl std::ops::Deref for GateSet {
 #[derive(Default)]
 pub(crate) struct Gates {
     any: AtomicBool,
-    /// One list for each semaphore. Along a list, both our values and the semaphore's rise.
-    lists: Mutex<Vec<VecDeque<(u64, Gate)>>>,
+    lists: Mutex<Lists>,
+}
+
+#[derive(Default)]
+struct Lists {
+    /// Along each list, both our values and the source's rise.
+    by_source: BTreeMap<usize, VecDeque<(u64, Gate)>>,
+    /// Additions until open gates are next swept out.
+    credit: usize,
+}
+
+impl Lists {
+    fn sweep(&mut self) {
+        self.by_source.retain(|_, list| {
+            while list.front().is_some_and(|(_, gate)| gate.fence.is_resolved()) {
+                list.pop_front();
+            }
+            !list.is_empty()
+        });
+        self.credit = self.by_source.len();
+    }
 }
 
 impl Gates {
@@ -81,15 +107,16 @@ impl Gates {
         self.any.load(Ordering::Acquire)
     }
 
-    pub fn add(&self, from: u64, gates: GateSet) {
+    pub fn add(&self, from: u64, gates: &GateSet) {
         let mut lists = self.lists.lock();
-        Self::prune(&mut lists);
-        for gate in gates.0 {
-            let source = gate.fence.identity().0;
-            match lists.iter_mut().find(|list| list[0].1.fence.identity().0 == source) {
-                Some(list) if list.back().is_some_and(|(_, last)| last.implies(&gate)) => {}
-                Some(list) => list.push_back((from, gate)),
-                None => lists.push(VecDeque::from([(from, gate)])),
+        match lists.credit.checked_sub(1) {
+            Some(credit) => lists.credit = credit,
+            None => lists.sweep(),
+        }
+        for gate in gates.iter() {
+            let list = lists.by_source.entry(gate.source()).or_default();
+            if !list.back().is_some_and(|(_, last)| last.implies(gate)) {
+                list.push_back((from, gate.clone()));
             }
         }
         self.any.store(true, Ordering::Release);
@@ -98,36 +125,40 @@ impl Gates {
     /// Adds the closed gates that hold `value` to `set`.
     #[inline]
     pub fn collect(&self, value: u64, through: Option<Site>, set: &mut GateSet) {
-        if self.may_hold() {
-            self.collect_closed(value, through, set);
-        }
+        self.find(value, |Gate { fence, through: earlier }| {
+            set.add(Gate { fence: fence.clone(), through: through.or(*earlier) });
+            false
+        });
+    }
+
+    /// Whether a closed gate that holds `value` is one that `is_wanted`.
+    #[inline]
+    pub fn find(&self, value: u64, mut is_wanted: impl FnMut(&Gate) -> bool) -> bool {
+        self.may_hold() && self.find_closed(value, &mut is_wanted)
     }
 
     #[cold]
-    fn collect_closed(&self, value: u64, through: Option<Site>, set: &mut GateSet) {
-        let mut lists = self.lists.lock();
-        Self::prune(&mut lists);
-        self.any.store(!lists.is_empty(), Ordering::Release);
-        for list in lists.iter() {
-            if let Some(latest) = list.partition_point(|(from, _)| *from <= value).checked_sub(1) {
-                let Gate { fence, through: earlier } = list[latest].1.clone();
-                set.add(Gate { fence, through: through.or(earlier) });
-            }
+    fn find_closed(&self, value: u64, is_wanted: &mut dyn FnMut(&Gate) -> bool) -> bool {
+        let (mut lists, mut has_open) = (self.lists.lock(), false);
+        let is_found = lists.by_source.values().any(|list| {
+            let Some(latest) = list.partition_point(|(from, _)| *from <= value).checked_sub(1)
+            else {
+                return false;
+            };
+            let is_open = list[latest].1.fence.is_resolved();
+            has_open |= is_open;
+            !is_open && is_wanted(&list[latest].1)
+        });
+        if has_open {
+            lists.sweep();
+            self.any.store(!lists.by_source.is_empty(), Ordering::Release);
         }
+        is_found
     }
 
     /// A gate may hold this very timeline, so shutdown breaks the cycle.
     pub fn clear(&self) {
         let lists = std::mem::take(&mut *self.lists.lock());
         drop(lists);
-    }
-
-    fn prune(lists: &mut Vec<VecDeque<(u64, Gate)>>) {
-        lists.retain_mut(|list| {
-            while list.front().is_some_and(|(_, gate)| gate.fence.is_resolved()) {
-                list.pop_front();
-            }
-            !list.is_empty()
-        });
     }
 }

@@ -26,6 +26,8 @@ use crate::home::Home;
 
 pub(crate) struct Timeline {
     pub completed: Counter,
+    /// Rises from each timeline to the next. Unlike an address, it sorts the same in every run.
+    pub id: u64,
     /// Present where work completes after it is issued.
     pub events: Option<Box<Events>>,
     pub gates: Gates,
@@ -40,8 +42,10 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     pub fn new(home: &Arc<Home>) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
         Self {
             completed: Counter::new(0),
+            id: MADE.fetch_add(1, Ordering::Relaxed),
             events: None,
             gates: Gates::default(),
             home: Arc::clone(home),
@@ -86,7 +90,7 @@ impl Timeline {
     fn find_failure(&self, first: u64, last: u64) -> Option<Error> {
         let failures = self.failures.lock();
         let (_, (start, cause)) = failures.range(first..).next()?;
-        (*start <= last).then(|| cause.clone())
+        (first.max(*start) <= last).then(|| cause.clone())
     }
 
     pub fn unseen_failures(&self) -> Vec<Error> {
@@ -162,9 +166,7 @@ impl Point {
     }
 
     pub fn is_gated(&self) -> bool {
-        let mut gates = GateSet::default();
-        self.timeline.gates.collect(self.value, None, &mut gates);
-        !gates.is_empty()
+        self.timeline.gates.find(self.value, |_| true)
     }
 }
 

@@ -179,6 +179,8 @@ impl Streams for CudaBackend {
     fn quiesce(&mut self) {
         for stream in self.streams.iter_mut().flatten() {
             stream.owned.synchronize();
+            // cudarc would panic when it failed to destroy this.
+            std::mem::forget(stream.blas.take());
             stream.staging.iter_mut().for_each(Staging::abandon);
         }
         self.outbound.values().for_each(|outbound| outbound.stream.synchronize());

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{self, CUresult, CUstream};
 use fencework_topology::{Route, Space};
 
 use super::backend::{CudaBackend, OwnedEvent, OwnedStream, Stream, retain_context};
 use super::staging::{PIECE_BYTES_MAX, Staging};
-use super::status::driver;
+use super::status::{check, driver};
 use crate::{Error, Result, StreamId, Transfer, host};
 
 /// Our own stream on another GPU, for the first leg of a staged copy from it.
@@ -54,6 +54,21 @@ impl CudaBackend {
             driver!(cuMemcpyHtoDAsync_v2(to, pinned.cast(), length, raw))?;
         }
         Ok(bytes)
+    }
+
+    /// Follows the completion of a staged copy, whose success on our side says nothing of its
+    /// first leg.
+    ///
+    /// # Errors
+    /// If the source's GPU has faulted.
+    pub fn check_source(&mut self, source: Space) -> Result<()> {
+        let Space::Gpu(source) = source else { return Ok(()) };
+        let Some(outbound) = self.outbound.get(&source) else { return Ok(()) };
+        // SAFETY: the event is live, and may be queried with any context current.
+        match unsafe { sys::cuEventQuery(outbound.arrived.0) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
+            status => check("on the source's GPU, cuEventQuery", status),
+        }
     }
 
     /// Brings a piece from another GPU to the host, in the order of the stream `ours`. Only the

@@ -1,10 +1,17 @@
-//! A model of streams and events, for checking whoever issues work to them.
+//! The simulated backend, and the engine that it shares with the stand-in driver.
 //!
-//! It sees only what a driver sees: work on streams, recorded events, waits, and addresses. It
-//! shares no code with the scheduler, so a fault there cannot hide itself here.
+//! The engine sees only what a driver sees: work on streams, recorded events, waits, and addresses.
+//! It shares no code with the scheduler, so a fault there cannot hide itself here.
 
+mod backend;
+mod calendar;
 mod order;
 mod schedule;
+mod shadow;
+mod world;
 
-pub use order::{HappensBefore, Hazard, Snapshot};
+pub use backend::{SimBackend, Touch};
+pub use order::Snapshot;
 pub use schedule::{Position, Schedule};
+pub use shadow::{HappensBefore, Hazard};
+pub use world::{Costs, Fault, Launch, Usage, World};

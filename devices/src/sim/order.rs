@@ -1,202 +1,123 @@
-//! Finds conflicting uses of memory that no wait orders, whichever way they happen to run.
+//! Which operations the waits have put before which.
+//!
+//! Vector clocks would cost a word for every stream at every event, which is too much for a
+//! thousand devices. So the waits are kept as a graph, and forgotten once the host has seen them
+//! pass. A question is nearly always answered by a stream's own last wait.
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::ops::Range;
+use std::collections::{HashMap, VecDeque};
 
 use smallvec::SmallVec;
 
-/// For each stream, how many of its operations are known to come before.
-#[derive(Clone, Debug, Default)]
-pub struct Snapshot(Vec<u64>);
+/// The end of a stream at some call. All calls of all streams are numbered in one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Snapshot {
+    pub(super) stream: usize,
+    pub(super) call: u64,
+}
 
-impl Snapshot {
-    fn get(&self, stream: usize) -> u64 {
-        self.0.get(stream).copied().unwrap_or(0)
-    }
+#[derive(Default)]
+struct Stream {
+    /// The host has seen the stream's work complete up to this call. That work comes before all
+    /// that the host issues from now on.
+    observed: u64,
+    /// Each wait that the host has not seen pass, with its own call.
+    waits: VecDeque<(u64, Snapshot)>,
+    /// Some of what the stream's end is known to follow, with the latest last.
+    follows: SmallVec<[Snapshot; FOLLOWS_MAX]>,
+}
 
-    fn entry(&mut self, stream: usize) -> &mut u64 {
-        if self.0.len() <= stream {
-            self.0.resize(stream + 1, 0);
+const FOLLOWS_MAX: usize = 8;
+
+impl Stream {
+    fn learn(&mut self, mut earlier: Snapshot) {
+        if let Some(index) = self.follows.iter().position(|known| known.stream == earlier.stream) {
+            earlier.call = earlier.call.max(self.follows.remove(index).call);
+        } else if self.follows.len() == FOLLOWS_MAX {
+            self.follows.remove(0);
         }
-        &mut self.0[stream]
-    }
-
-    fn join(&mut self, other: &Self) {
-        if self.0.len() < other.0.len() {
-            self.0.resize(other.0.len(), 0);
-        }
-        self.0.iter_mut().zip(&other.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
+        self.follows.push(earlier);
     }
 }
 
-/// A use of memory that the waits do not make safe. `L` names an operation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Hazard<L> {
-    /// Two operations touch `address` in no certain order, and at least one writes.
-    Race {
-        /// The first byte in common.
-        address: u64,
-        /// The one that was issued first.
-        earlier: L,
-        /// The one that was issued second.
-        later: L,
-    },
-    /// An operation reads memory that nothing has written.
-    Unwritten {
-        /// The first such byte.
-        address: u64,
-        /// The operation.
-        reader: L,
-    },
+#[derive(Default)]
+pub(super) struct Order {
+    streams: Vec<Stream>,
+    calls: u64,
 }
 
-impl<L: fmt::Display> fmt::Display for Hazard<L> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Race { address, earlier, later } => {
-                write!(f, "race at {address:#x}: no wait orders {later} after {earlier}")
-            }
-            Self::Unwritten { address, reader } => {
-                write!(f, "{reader} reads {address:#x}, which nothing has written")
-            }
-        }
-    }
-}
-
-#[derive(Clone)]
-struct Touch<L> {
-    stream: usize,
-    count: u64,
-    label: L,
-}
-
-#[derive(Clone)]
-struct Cell<L> {
-    end: u64,
-    write: Touch<L>,
-    reads: SmallVec<[Touch<L>; 2]>,
-}
-
-/// Vector clocks for streams, and the last uses of every written byte.
-pub struct HappensBefore<L> {
-    streams: Vec<Snapshot>,
-    /// What the host has seen complete. That comes before all that it issues from now on.
-    host: Snapshot,
-    cells: BTreeMap<u64, Cell<L>>,
-}
-
-impl<L> Default for HappensBefore<L> {
-    fn default() -> Self {
-        Self { streams: Vec::new(), host: Snapshot::default(), cells: BTreeMap::new() }
-    }
-}
-
-impl<L: Clone> HappensBefore<L> {
-    fn clock(&mut self, stream: usize) -> &mut Snapshot {
+impl Order {
+    fn stream(&mut self, stream: usize) -> &mut Stream {
         if self.streams.len() <= stream {
-            self.streams.resize_with(stream + 1, Snapshot::default);
+            self.streams.resize_with(stream + 1, Stream::default);
         }
         &mut self.streams[stream]
     }
 
-    /// What an event recorded on `stream` now stands for.
-    pub fn record(&mut self, stream: usize) -> Snapshot {
-        self.clock(stream).clone()
+    pub fn next_call(&mut self) {
+        self.calls += 1;
     }
 
-    /// `stream` waits for an event.
-    pub fn wait(&mut self, stream: usize, event: &Snapshot) {
-        self.clock(stream).join(event);
+    pub fn end(&self, stream: usize) -> Snapshot {
+        Snapshot { stream, call: self.calls }
     }
 
-    /// The host has learnt that an event is complete.
-    pub fn observe(&mut self, event: &Snapshot) {
-        self.host.join(event);
+    pub fn wait(&mut self, stream: usize, event: Snapshot) {
+        self.calls += 1;
+        let call = self.calls;
+        self.stream(stream).waits.push_back((call, event));
+        self.stream(stream).learn(event);
     }
 
-    /// Starts the next operation of `stream`, to which the accesses that follow belong.
-    pub fn begin(&mut self, stream: usize) {
-        *self.clock(stream).entry(stream) += 1;
-    }
-
-    /// The current operation of `stream` reads or writes `range`.
-    ///
-    /// # Errors
-    /// The first hazard. The access is noted all the same.
-    pub fn access(
-        &mut self,
-        stream: usize,
-        range: Range<u64>,
-        writes: bool,
-        label: &L,
-    ) -> Result<(), Hazard<L>> {
-        if range.is_empty() {
-            return Ok(());
-        }
-        if self.cells.get(&range.start).is_none_or(|cell| cell.end != range.end) {
-            self.cut(&range);
-        }
-        let (clock, host) = (&self.streams[stream], &self.host);
-        let touch = Touch { stream, count: clock.get(stream), label: label.clone() };
-        let unordered =
-            |other: &&Touch<L>| other.count > clock.get(other.stream).max(host.get(other.stream));
-        let unwritten = |address| Hazard::Unwritten { address, reader: label.clone() };
-        let (mut hazard, mut covered) = (None, range.start);
-        let mut replaced = SmallVec::<[u64; 4]>::new();
-        for (&address, cell) in self.cells.range_mut(range.clone()) {
-            let reads = if writes { &cell.reads[..] } else { &[] };
-            if let Some(other) = reads.iter().chain([&cell.write]).find(unordered) {
-                let (earlier, later) = (other.label.clone(), label.clone());
-                hazard.get_or_insert(Hazard::Race { address, earlier, later });
+    pub fn observe(&mut self, event: Snapshot) {
+        let mut complete = SmallVec::<[Snapshot; 8]>::from_elem(event, 1);
+        while let Some(Snapshot { stream, call }) = complete.pop() {
+            let stream = self.stream(stream);
+            stream.observed = stream.observed.max(call);
+            while stream.waits.front().is_some_and(|&(wait, _)| wait <= call) {
+                complete.extend(stream.waits.pop_front().map(|(_, awaited)| awaited));
             }
-            if writes {
-                replaced.extend((address != range.start).then_some(address));
-            } else {
-                if address > covered {
-                    hazard.get_or_insert(unwritten(covered));
-                }
-                cell.reads.retain(|read| read.stream != stream);
-                cell.reads.push(touch.clone());
-            }
-            covered = cell.end;
         }
-        if writes {
-            replaced.iter().for_each(|address| _ = self.cells.remove(address));
-            self.cells
-                .insert(range.start, Cell { end: range.end, write: touch, reads: SmallVec::new() });
-        } else if covered < range.end {
-            hazard.get_or_insert(unwritten(covered));
-        }
-        hazard.map_or(Ok(()), Err)
     }
 
-    /// The host takes `range` away, as by unmapping it.
-    ///
-    /// # Errors
-    /// An operation that uses the range, and that the host has not seen complete.
-    pub fn release(&mut self, range: Range<u64>) -> Result<(), L> {
-        self.cut(&range);
-        let addresses: Vec<u64> = self.cells.range(range).map(|(&address, _)| address).collect();
-        let mut running = None;
-        for cell in addresses.iter().filter_map(|address| self.cells.remove(address)) {
-            let mut touches = cell.reads.into_iter().chain([cell.write]);
-            running = running.or(touches.find(|touch| touch.count > self.host.get(touch.stream)));
-        }
-        running.map_or(Ok(()), |touch| Err(touch.label))
+    pub fn is_observed(&self, work: Snapshot) -> bool {
+        self.streams.get(work.stream).is_some_and(|stream| stream.observed >= work.call)
     }
 
-    /// Splits the cells that straddle an end of `range`.
-    fn cut(&mut self, range: &Range<u64>) {
-        for address in [range.start, range.end] {
-            if let Some((_, cell)) = self.cells.range_mut(..address).next_back()
-                && cell.end > address
+    /// Whether `work` is certain to have completed before whatever `stream` does next.
+    #[inline]
+    pub fn precedes(&mut self, work: Snapshot, stream: usize) -> bool {
+        work.stream == stream || self.is_observed(work) || self.is_awaited(work, stream)
+    }
+
+    fn is_awaited(&mut self, work: Snapshot, stream: usize) -> bool {
+        let covers = |event: &Snapshot| event.stream == work.stream && event.call >= work.call;
+        if self.stream(stream).follows.iter().any(covers) {
+            return true;
+        }
+        let (mut frontier, mut searched) = (VecDeque::from([self.end(stream)]), HashMap::new());
+        while let Some(end) = frontier.pop_front() {
+            // Nothing from before the work was issued can lead to it.
+            let from = searched.entry(end.stream).or_insert(work.call);
+            let Some(waits) = self
+                .streams
+                .get(end.stream)
+                .map(|stream| &stream.waits)
+                .filter(|_| end.call > *from)
+            else {
+                continue;
+            };
+            let [first, last] =
+                [*from, end.call].map(|call| waits.partition_point(|&(wait, _)| wait <= call));
+            *from = end.call;
+            if let Some(&(_, event)) =
+                waits.range(first..last).rev().find(|(_, event)| covers(event))
             {
-                let tail = cell.clone();
-                cell.end = address;
-                self.cells.insert(address, tail);
+                self.stream(stream).learn(event);
+                return true;
             }
+            frontier.extend(waits.range(first..last).rev().map(|&(_, event)| event));
         }
+        false
     }
 }
 
@@ -204,39 +125,39 @@ impl<L: Clone> HappensBefore<L> {
 mod tests {
     use super::*;
 
-    fn run(
-        order: &mut HappensBefore<u8>,
-        stream: usize,
-        range: Range<u64>,
-        writes: bool,
-    ) -> Result<(), Hazard<u8>> {
-        order.begin(stream);
-        order.access(stream, range, writes, &(stream as u8))
-    }
-
+    /// Against the plain definition: the set of all that each stream follows.
     #[test]
-    fn only_a_wait_or_the_host_orders_two_streams() {
-        let mut order = HappensBefore::default();
-        run(&mut order, 0, 0..16, true).unwrap();
-        let written = order.record(0);
-        let race = |address, earlier, later| Err(Hazard::Race { address, earlier, later });
-        assert_eq!(run(&mut order, 1, 8..12, false), race(8, 0, 1));
-        order.wait(2, &written);
-        assert_eq!(run(&mut order, 2, 0..4, false), Ok(()));
-        order.observe(&written);
-        assert_eq!(run(&mut order, 3, 12..16, true), Ok(()));
-        assert_eq!(run(&mut order, 3, 2..6, true), race(2, 2, 3));
-        assert!(order.release(0..16).is_err());
-    }
-
-    #[test]
-    fn a_gap_in_what_was_written_is_found() {
-        let mut order = HappensBefore::default();
-        run(&mut order, 0, 0..4, true).unwrap();
-        run(&mut order, 0, 8..12, true).unwrap();
-        assert_eq!(
-            run(&mut order, 0, 0..12, false),
-            Err(Hazard::Unwritten { address: 4, reader: 0 })
-        );
+    fn the_graph_agrees_with_full_histories() {
+        type Set = std::collections::BTreeSet<usize>;
+        for seed in 0..200 {
+            let (mut random, mut order) = (fastrand::Rng::with_seed(seed), Order::default());
+            let (mut follows, mut host) = (vec![Set::new(); 12], Set::new());
+            let (mut works, mut events) = (Vec::new(), Vec::<(Snapshot, Set)>::new());
+            for _ in 0..150 {
+                let (stream, event) =
+                    (random.usize(..12), random.choice(events.iter().rev().take(12)).cloned());
+                match (random.u8(..24), event) {
+                    (0, Some((event, before))) => {
+                        order.observe(event);
+                        host.extend(before);
+                    }
+                    (1..10, Some((event, before))) => {
+                        order.wait(stream, event);
+                        follows[stream].extend(before);
+                    }
+                    (10..18, _) => events.push((order.end(stream), follows[stream].clone())),
+                    _ => {
+                        order.next_call();
+                        for (index, &work) in works.iter().enumerate() {
+                            let expected =
+                                follows[stream].contains(&index) || host.contains(&index);
+                            assert_eq!(order.precedes(work, stream), expected, "seed {seed}");
+                        }
+                        follows[stream].insert(works.len());
+                        works.push(order.end(stream));
+                    }
+                }
+            }
+        }
     }
 }

@@ -1,0 +1,111 @@
+//! What a runtime's handles and actors share, and how its work is brought to an end.
+
+use std::sync::{Arc, Weak};
+
+use fencework_topology::Topology;
+use parking_lot::Mutex;
+
+use super::{Builder, Helper};
+use crate::home::Home;
+use crate::ledger::DeviceState;
+use crate::mailbox::Busy;
+use crate::semaphore::SemaphoreState;
+use crate::sim::Engine;
+use crate::timeline::Timeline;
+use crate::{Error, ErrorKind, Fence, Semaphore};
+
+pub(crate) struct Core {
+    pub home: Arc<Home>,
+    pub topology: Arc<Topology>,
+    pub devices: Vec<Arc<DeviceState>>,
+    pub helper: Helper,
+    busy: Arc<Busy>,
+    /// `None` once shutdown has failed them.
+    semaphores: Mutex<Option<Vec<Weak<SemaphoreState>>>>,
+}
+
+/// Each lane's timeline, with its last value.
+type Lanes = Vec<(Arc<Timeline>, u64)>;
+
+impl Core {
+    /// `has_events` says of each device whether its work completes after it is issued.
+    pub(super) fn new(
+        topology: Arc<Topology>,
+        builder: &Builder,
+        helper: Helper,
+        has_events: impl Fn(usize) -> bool,
+    ) -> Self {
+        let (home, busy) = (Arc::new(Home::new(builder.stall_timeout)), Arc::default());
+        let device = |index| {
+            Arc::new(DeviceState::new(
+                index,
+                topology.devices()[index].space,
+                &home,
+                &busy,
+                builder.limits,
+                has_events(index),
+            ))
+        };
+        let devices = (0..topology.devices().len()).map(device).collect();
+        Self { home, topology, devices, helper, busy, semaphores: Mutex::new(Some(Vec::new())) }
+    }
+
+    #[track_caller]
+    pub fn semaphore(&self, value: u64) -> Semaphore {
+        let semaphore = Semaphore::new(&self.home, value);
+        if self.home.is_forked() {
+            return semaphore;
+        }
+        match &mut *self.semaphores.lock() {
+            Some(known) => {
+                if known.len() == known.capacity() {
+                    known.retain(|state| state.strong_count() > 0);
+                    known.reserve(known.len());
+                }
+                known.push(Arc::downgrade(&semaphore.0));
+            }
+            None => give_up(&semaphore.0),
+        }
+        semaphore
+    }
+
+    /// Refuses new work.
+    pub(super) fn close(&self) -> Lanes {
+        self.devices.iter().flat_map(|device| device.close()).collect()
+    }
+
+    /// Refuses new work, completes the rest, and returns the failures that nobody has seen.
+    pub(super) fn drain(&self, engine: Option<&Engine>) -> Vec<Error> {
+        let wait_until_still = || match engine {
+            Some(engine) => engine.run_until(|| false, None),
+            None => self.busy.wait_for_none(),
+        };
+        let lanes = self.close();
+        // A stream may yet signal a semaphore. Once every actor sleeps, none will.
+        wait_until_still();
+        let semaphores = self.semaphores.lock().take();
+        semaphores
+            .iter()
+            .flatten()
+            .filter_map(Weak::upgrade)
+            .for_each(|semaphore| give_up(&semaphore));
+        for (timeline, last) in &lanes {
+            let drained = Fence::point(Arc::clone(timeline), *last);
+            // With no gate left, this waits for as long as the work takes.
+            while drained.settle(None).is_err() {}
+        }
+        wait_until_still();
+        lanes.iter().for_each(|(timeline, _)| timeline.gates.clear());
+        Self::take_unseen(&lanes)
+    }
+
+    /// Each cause once, though it may have failed many operations.
+    pub(super) fn take_unseen(lanes: &Lanes) -> Vec<Error> {
+        let failures = lanes.iter().flat_map(|(timeline, _)| timeline.unseen_failures());
+        failures.filter(|failure| !failure.is_seen()).inspect(Error::mark_seen).collect()
+    }
+}
+
+fn give_up(semaphore: &SemaphoreState) {
+    semaphore.give_up(ErrorKind::ShutDown, "the runtime has shut down");
+}

@@ -1,0 +1,75 @@
+//! Keeps a failure from being lost when the process exits before its runtime has stopped.
+//!
+//! That happens when the last handle was a buffer, so that the stop is under way in the background,
+//! and when a handle is never dropped.
+
+use std::sync::{Arc, Once, Weak};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+use super::Core;
+use crate::{Error, home};
+
+struct Runtime {
+    core: Weak<Core>,
+    stopping: Option<JoinHandle<()>>,
+}
+
+/// With the process that they belong to.
+static RUNTIMES: Mutex<(u32, Vec<Runtime>)> = Mutex::new((0, Vec::new()));
+
+/// Notes a runtime that has started, or that is `stopping` on a thread of its own.
+pub(super) fn watch(core: &Arc<Core>, stopping: Option<JoinHandle<()>>) {
+    static HOOK: Once = Once::new();
+    // SAFETY: the hook is a plain function, which does not unwind.
+    HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+    let (process, runtimes) = &mut *RUNTIMES.lock();
+    if std::mem::replace(process, std::process::id()) != std::process::id() {
+        std::mem::forget(std::mem::take(runtimes));
+    }
+    runtimes.retain(|runtime| {
+        runtime.core.strong_count() > 0
+            || runtime.stopping.as_ref().is_some_and(|thread| !thread.is_finished())
+    });
+    runtimes.push(Runtime { core: Arc::downgrade(core), stopping });
+}
+
+extern "C" fn at_exit() {
+    // In a forked child, the lock may be held by a thread that is not there.
+    let Some(mut known) = RUNTIMES.try_lock().filter(|known| known.0 == std::process::id()) else {
+        return;
+    };
+    let mut runtimes = std::mem::take(&mut known.1);
+    drop(known);
+    // A stop cannot end while one of the threads that it waits for is the one exiting.
+    if !home::is_actor_thread() && !super::helper::is_helper_thread() {
+        runtimes
+            .iter_mut()
+            .filter_map(|runtime| runtime.stopping.take())
+            .for_each(|thread| _ = thread.join());
+    }
+    for core in runtimes.iter().filter_map(|runtime| runtime.core.upgrade()) {
+        let lanes = core.close();
+        print_unseen(Error::summary(Core::take_unseen(&lanes)));
+        let pending: u64 =
+            lanes.iter().map(|(timeline, last)| last - timeline.completed.get()).sum();
+        if pending > 0 {
+            print(format_args!(
+                "the process is exiting with {pending} operations unfinished; `Runtime::shutdown` waits for them"
+            ));
+        }
+    }
+}
+
+pub(super) fn print_unseen(failure: Option<Error>) {
+    if let Some(failure) = failure {
+        print(format_args!("a failure that nobody waited for: {failure}"));
+    }
+}
+
+/// Unlike `eprintln`, it does not panic when standard error is closed.
+pub(super) fn print(line: std::fmt::Arguments<'_>) {
+    use std::io::Write;
+    _ = writeln!(std::io::stderr(), "fencework: {line}");
+}

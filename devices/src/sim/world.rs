@@ -1,0 +1,281 @@
+//! The simulated machine: its virtual clock, its faults, and what it knows of memory.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fencework_topology::{Route, Space, Speed, Topology};
+
+use super::HappensBefore;
+use super::calendar::Calendar;
+use crate::{Error, Result, STREAMS_MAX, Transfer};
+
+/// A kernel or closure whose cost is asked for.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The kernel's name, or `host closure`.
+    pub name: &'static str,
+    /// The device's index.
+    pub device: usize,
+    /// The bytes of all its buffer arguments.
+    pub bytes: u64,
+}
+
+/// How long each launch takes.
+pub type Costs = Arc<dyn Fn(&Launch) -> Duration + Send + Sync>;
+
+/// Something that goes wrong on a simulated device. A kernel is named as in `kernel!`, or as
+/// `host closure`, and the fault strikes the next launch of it that the device starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// The kernel's launch is refused, and the device goes on.
+    KernelFails(&'static str),
+    /// The kernel panics, and the device goes on.
+    KernelPanics(&'static str),
+    /// The kernel makes a sticky error, such as an illegal address. That is learnt only later, and
+    /// loses every device on its GPU.
+    KernelCrashes(&'static str),
+    /// The GPU is lost now, with every device on it.
+    DeviceLost,
+    /// The device's actor panics at its next operation, which loses that device.
+    ActorPanics,
+    /// Another process holds this many bytes of the GPU, in place of what it held before.
+    MemoryTaken(u64),
+}
+
+/// How a device has spent the virtual time so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// In kernels, fills and copies within the device.
+    pub computing: Duration,
+    /// With a transfer to or from it under way.
+    pub transferring: Duration,
+    /// The part of `transferring` in which it was not also computing.
+    pub exposed: Duration,
+}
+
+/// An operation, in a report.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub name: &'static str,
+    pub site: &'static Location<'static>,
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` at {}", self.name, self.site)
+    }
+}
+
+/// What does one thing at a time, on each device.
+#[derive(Clone, Copy)]
+pub(super) enum Unit {
+    Compute,
+    PeerOut,
+    PeerIn,
+    HostOut,
+    HostIn,
+}
+
+#[derive(Default)]
+pub(super) struct Device {
+    units: [Calendar; 5],
+    transferring: Calendar,
+    busy: Calendar,
+    /// When each stream's work so far ends.
+    pub stream_ends: [u64; STREAMS_MAX],
+    pub faults: Vec<Fault>,
+    /// By address: each live buffer's bytes, number and line.
+    pub buffers: BTreeMap<u64, (u64, u64, &'static Location<'static>)>,
+    /// The first device on the same GPU, which keeps the fields below for all of them.
+    pub gpu: usize,
+    lost_at: Option<u64>,
+    pub mapped_bytes: u64,
+    pub taken_bytes: u64,
+}
+
+/// Shared by the backends of one simulation.
+pub struct World {
+    pub(super) topology: Arc<Topology>,
+    pub(super) devices: Vec<Device>,
+    pub(super) order: HappensBefore<Label>,
+    pub(super) now: u64,
+    /// Without them, every duration is random.
+    pub(super) costs: Option<Costs>,
+    random: fastrand::Rng,
+    gpus: HashMap<Space, usize>,
+    /// When a device will have something new to learn.
+    alarms: BinaryHeap<Reverse<(u64, usize)>>,
+}
+
+impl World {
+    /// A machine at time zero.
+    pub fn new(topology: Arc<Topology>, seed: u64, costs: Option<Costs>) -> Self {
+        let mut gpus = HashMap::new();
+        let devices = topology.devices().iter().enumerate();
+        let devices = devices.map(|(index, info)| Device {
+            gpu: *gpus.entry(info.space).or_insert(index),
+            ..Device::default()
+        });
+        let (devices, random) = (devices.collect(), fastrand::Rng::with_seed(seed));
+        Self {
+            topology,
+            devices,
+            order: HappensBefore::default(),
+            now: 0,
+            costs,
+            random,
+            gpus,
+            alarms: BinaryHeap::new(),
+        }
+    }
+
+    /// The virtual time.
+    pub fn now(&self) -> Duration {
+        Duration::from_nanos(self.now)
+    }
+
+    /// Moves the clock to the next event, and returns the device that should look, if there is one.
+    pub fn advance(&mut self) -> Option<usize> {
+        let Reverse((time, device)) = self.alarms.pop()?;
+        self.now = self.now.max(time);
+        Some(device)
+    }
+
+    /// Whether [`advance`](Self::advance) has anywhere to go.
+    pub fn has_alarms(&self) -> bool {
+        !self.alarms.is_empty()
+    }
+
+    /// Arms a fault.
+    pub fn inject(&mut self, device: usize, fault: Fault) {
+        let gpu = self.devices[device].gpu;
+        match fault {
+            Fault::DeviceLost => self.lose(device, self.now),
+            Fault::MemoryTaken(bytes) => self.devices[gpu].taken_bytes = bytes,
+            _ => self.devices[device].faults.push(fault),
+        }
+    }
+
+    /// How a device has spent its time.
+    pub fn usage(&self, device: usize) -> Usage {
+        let Device { units, transferring, busy, .. } = &self.devices[device];
+        let [computing, transferring, busy] = [&units[Unit::Compute as usize], transferring, busy]
+            .map(|calendar| Duration::from_nanos(calendar.total_until(self.now)));
+        Usage { computing, transferring, exposed: busy - computing }
+    }
+
+    /// Describes each buffer that was placed and has not been freed.
+    pub fn leaks(&self) -> impl Iterator<Item = String> {
+        self.devices.iter().enumerate().flat_map(move |(index, device)| {
+            device.buffers.iter().map(move |(&address, &(bytes, number, site))| {
+                let used = self.order.last_use(address..address + bytes, number);
+                let used =
+                    used.map_or("never used".into(), |label| format!("last used by {label}"));
+                format!("{bytes} bytes on device {index}, allocated at {site} and {used}")
+            })
+        })
+    }
+
+    pub(super) fn alarm(&mut self, time: u64, device: usize) {
+        self.alarms.push(Reverse((time, device)));
+    }
+
+    pub(super) fn lose(&mut self, device: usize, time: u64) {
+        let gpu = self.devices[device].gpu;
+        self.devices[gpu].lost_at =
+            Some(self.devices[gpu].lost_at.map_or(time, |earlier| earlier.min(time)));
+        for sharer in gpu..self.devices.len() {
+            if self.devices[sharer].gpu == gpu {
+                self.alarm(time, sharer);
+            }
+        }
+    }
+
+    pub(super) fn check_alive(&self, device: usize) -> Result<()> {
+        match self.devices[self.devices[device].gpu].lost_at {
+            Some(time) if time <= self.now => {
+                Err(Error::Lost("an injected fault has stopped its GPU".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Puts work of this `duration` on a stream, for when all of `units` are free.
+    pub(super) fn occupy(
+        &mut self,
+        device: usize,
+        stream: usize,
+        units: &[(usize, Unit)],
+        duration: Duration,
+    ) {
+        let (now, length) = (self.now, u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX));
+        let mut start = self.devices[device].stream_ends[stream].max(now);
+        if self.costs.is_none() {
+            // Over five orders of magnitude, so that anything may outlast anything else.
+            self.devices[device].stream_ends[stream] = start + (1 << self.random.u32(..18));
+            return;
+        }
+        let gap = |start| {
+            units.iter().fold(start, |start, &(owner, unit)| {
+                self.devices[owner].units[unit as usize].first_gap(start, length)
+            })
+        };
+        while length > 0 && gap(start) != start {
+            start = gap(start);
+        }
+        let end = start.saturating_add(length);
+        self.devices[device].stream_ends[stream] = end;
+        for &(owner, unit) in units.iter().filter(|_| length > 0) {
+            let owner = &mut self.devices[owner];
+            owner.units[unit as usize].book(start..end, now);
+            owner.busy.book(start..end, now);
+            if !matches!(unit, Unit::Compute) {
+                owner.transferring.book(start..end, now);
+            }
+        }
+    }
+
+    pub(super) fn memory_time(&self, device: usize, bytes: u64) -> Duration {
+        self.topology.devices()[device].memory_speed.unwrap_or(Speed::GPU_MEMORY).time(bytes)
+    }
+
+    /// The two legs of a staged copy are pipelined, so it takes as long as the slower.
+    pub(super) fn occupy_with_copy(&mut self, device: usize, stream: usize, transfer: &Transfer) {
+        let Transfer { from: (from, _), to: (to, _), bytes, route, .. } = *transfer;
+        let own = self.topology.devices()[device].space;
+        let [from, to] = [from, to].map(|space| {
+            (space != Space::Host).then(|| if space == own { device } else { self.gpus[&space] })
+        });
+        let leg =
+            |gpu: usize| self.topology.devices()[gpu].host_speed.unwrap_or(Speed::PCIE).time(bytes);
+        match (from, to) {
+            (Some(from), Some(to)) if route == Route::Staged => {
+                self.occupy(
+                    device,
+                    stream,
+                    &[(from, Unit::HostOut), (to, Unit::HostIn)],
+                    leg(from).max(leg(to)),
+                );
+            }
+            (Some(from), Some(to)) if from != to => {
+                let time = self.topology.link_speed(from, to).unwrap_or(Speed::PCIE).time(bytes);
+                self.occupy(device, stream, &[(from, Unit::PeerOut), (to, Unit::PeerIn)], time);
+            }
+            (Some(from), None) => self.occupy(device, stream, &[(from, Unit::HostOut)], leg(from)),
+            (None, Some(to)) => self.occupy(device, stream, &[(to, Unit::HostIn)], leg(to)),
+            _ => self.occupy(
+                device,
+                stream,
+                &[(device, Unit::Compute)],
+                self.memory_time(device, bytes),
+            ),
+        }
+    }
+}
