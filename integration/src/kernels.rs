@@ -1,6 +1,20 @@
 //! Kernels for the tests and benchmarks, with a body for each backend.
 
-use fencework::kernel;
+use fencework::{Arguments, Backend, BoxError, Fence, Queue, Result, kernel};
+
+/// Runs `body` on the device's actor, on any backend, as an operation on `arguments`.
+#[track_caller]
+pub fn closure(
+    queue: &Queue,
+    arguments: impl Arguments,
+    body: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
+) -> Result<Fence> {
+    match queue.backend() {
+        // SAFETY: it touches no buffer.
+        Backend::Cuda => unsafe { queue.cuda(arguments, |_, _| body()) },
+        _ => queue.try_host(arguments, |_| body()),
+    }
+}
 
 /// Depends on the order of its arguments, so that a result tells which inputs it was made of.
 pub fn mix(left: u64, centre: u64, right: u64) -> u64 {
@@ -43,6 +57,18 @@ kernel! {
     require(source.len() == target.len());
     host { target.iter_mut().zip(source).for_each(|(target, source)| *target = source + amount) }
     unsafe cuda(threads = target.len(), block = 32) "if (tid < target_len) target[tid] = source[tid] + amount;"
+
+    /// Each element is mixed of one from each input, which wrap round, and of `salt`.
+    pub fn blend(salt: u64, a: &[u64], b: &[u64], target: &out [u64]);
+    require(target.is_empty() || !(a.is_empty() || b.is_empty()));
+    host { target.iter_mut().enumerate().for_each(|(i, target)| *target = mix(a[i % a.len()], salt, b[i % b.len()])) }
+    unsafe cuda(threads = target.len()) uses [MIX] "if (tid < target_len) target[tid] = mix(a[tid % a_len], salt, b[tid % b_len]);"
+
+    /// As [`blend`], with the target as its second input.
+    pub fn stir(salt: u64, a: &[u64], target: &mut [u64]);
+    require(target.is_empty() || !a.is_empty());
+    host { target.iter_mut().enumerate().for_each(|(i, target)| *target = mix(a[i % a.len()], salt, *target)) }
+    unsafe cuda(threads = target.len()) uses [MIX] "if (tid < target_len) target[tid] = mix(a[tid % a_len], salt, target[tid]);"
 
     /// `sum += term`.
     pub fn add(term: &[u64], sum: &mut [u64]);

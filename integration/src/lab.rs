@@ -5,6 +5,8 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 use std::{env, io, process, thread};
 
+use fencework::sim::Simulation;
+use fencework::topology::Topology;
 use fencework::{Builder, Device, Fence, Queue, Result, Runtime, Semaphore};
 
 use crate::standin::{self, Config, StandIn};
@@ -15,6 +17,9 @@ pub const REAL_DRIVER_VARIABLE: &str = "TEST_REAL_DRIVER";
 pub const SEED_VARIABLE: &str = "TEST_SEED";
 /// A test that takes longer than this has hung.
 const DEADLINE: Duration = Duration::from_secs(300);
+
+/// The memory of a simulated or stand-in GPU.
+pub const GPU_BYTES: u64 = 5 << 30;
 
 /// Where a test runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +32,37 @@ pub enum Target {
     CudaStaged,
     /// All devices on one GPU, which runs everything in the order of the calls.
     CudaShared,
+    /// A hostile simulation of this shape.
+    Sim(Shape),
+}
+
+impl Target {
+    /// Whether devices run CUDA bodies.
+    pub fn is_cuda(self) -> bool {
+        matches!(self, Self::Cuda | Self::CudaStaged | Self::CudaShared)
+    }
+}
+
+/// The built-in topologies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each is the `Topology` of that name")]
+pub enum Shape {
+    Switched,
+    Ring,
+    TwoIslands,
+    NoPeerAccess,
+}
+
+impl Shape {
+    /// All of them.
+    pub const ALL: [Self; 4] = [Self::Switched, Self::Ring, Self::TwoIslands, Self::NoPeerAccess];
+
+    /// So many GPUs of this shape.
+    pub fn topology(self, gpus: usize) -> Topology {
+        let make =
+            [Topology::switched, Topology::ring, Topology::two_islands, Topology::no_peer_access];
+        make[self as usize](gpus, GPU_BYTES)
+    }
 }
 
 /// Ends the process if it lives past its time.
@@ -52,7 +88,7 @@ pub struct Lab {
     pub target: Target,
     standin: Option<StandIn>,
     seed: u64,
-    _watchdog: Watchdog,
+    watchdog: Option<Watchdog>,
 }
 
 impl Lab {
@@ -60,22 +96,36 @@ impl Lab {
     pub fn new(target: Target) -> Self {
         let seed =
             env::var(SEED_VARIABLE).map_or(1, |seed| seed.parse().expect("the seed is a number"));
+        let name = thread::current().name().unwrap_or("a test").to_owned();
+        let mut lab = Self::seeded(target, seed);
+        lab.watchdog = Some(Watchdog::new(DEADLINE, move || name));
+        lab
+    }
+
+    /// For a caller that has a deadline of its own, and asks for the complaints itself.
+    pub fn seeded(target: Target, seed: u64) -> Self {
         let standin =
-            (target != Target::Host && env::var_os(REAL_DRIVER_VARIABLE).is_none()).then(|| {
-                let seed = (target != Target::CudaShared).then_some(seed);
+            (target.is_cuda() && env::var_os(REAL_DRIVER_VARIABLE).is_none()).then(|| {
+                let (seed, peer_access) =
+                    ((target != Target::CudaShared).then_some(seed), target != Target::CudaStaged);
                 StandIn::start(Config {
                     seed,
-                    peer_access: target != Target::CudaStaged,
+                    peer_access,
+                    memory_bytes: GPU_BYTES,
                     ..standin::config()
                 })
             });
-        let name = thread::current().name().unwrap_or("a test").to_owned();
-        Self { target, standin, seed, _watchdog: Watchdog::new(DEADLINE, move || name) }
+        Self { target, standin, seed, watchdog: None }
     }
 
     /// Whether devices run CUDA bodies.
     pub fn is_cuda(&self) -> bool {
-        self.target != Target::Host
+        self.target.is_cuda()
+    }
+
+    /// What the stand-in, if there is one, complains of. Every runtime must have stopped.
+    pub fn complaints(&self) -> Vec<String> {
+        self.standin.iter().flat_map(StandIn::complaints).collect()
     }
 
     /// The stand-in, for a test that runs nowhere else.
@@ -95,6 +145,9 @@ impl Lab {
             Target::Cuda => builder.gpus(in_turn()),
             // The stand-in has no peer access of itself; a real machine is told to do without.
             Target::CudaStaged => builder.gpus(in_turn()).peer_access(self.standin.is_some()),
+            Target::Sim(shape) => {
+                builder.simulated(Simulation::new(&shape.topology(devices), self.seed))
+            }
             Target::CudaShared => builder.gpus(vec![0; devices]),
         }
     }
@@ -117,8 +170,14 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if let Some(standin) = self.standin.as_ref().filter(|_| !thread::panicking()) {
-            assert_eq!(standin.complaints(), [""; 0], "with {SEED_VARIABLE}={}", self.seed);
+        if self.watchdog.is_some() && !thread::panicking() {
+            // A runtime whose last handle was a buffer stops in the background.
+            let is_stopping =
+                || self.complaints().first().is_some_and(|first| first.starts_with("leaked"));
+            (0..200)
+                .take_while(|_| is_stopping())
+                .for_each(|_| thread::sleep(Duration::from_millis(10)));
+            assert_eq!(self.complaints(), [""; 0], "with {SEED_VARIABLE}={}", self.seed);
         }
     }
 }
@@ -159,11 +218,11 @@ pub fn skip(reason: &str) {
 #[macro_export]
 macro_rules! on_targets {
     ($targets:tt: $($test:ident),* $(,)?) => {$($crate::on_targets!(@one $test $targets);)*};
-    (@one $test:ident [$($name:ident $target:ident),*]) => {
+    (@one $test:ident [$($name:ident $target:ident $(($shape:ident))?),*]) => {
         mod $test {$(
             #[test]
             fn $name() {
-                super::$test(&$crate::lab::Lab::new($crate::lab::Target::$target)).unwrap();
+                super::$test(&$crate::lab::Lab::new($crate::lab::Target::$target$(($crate::lab::Shape::$shape))?)).unwrap();
             }
         )*}
     };
@@ -173,7 +232,10 @@ macro_rules! on_targets {
 #[macro_export]
 macro_rules! on_every_backend {
     ($($tests:tt)*) => {
-        $crate::on_targets!([host Host, cuda Cuda, cuda_staged CudaStaged, cuda_shared CudaShared]: $($tests)*);
+        $crate::on_targets!([
+            host Host, cuda Cuda, cuda_staged CudaStaged, cuda_shared CudaShared, sim_switched Sim(Switched),
+            sim_ring Sim(Ring), sim_islands Sim(TwoIslands), sim_unlinked Sim(NoPeerAccess)
+        ]: $($tests)*);
     };
 }
 

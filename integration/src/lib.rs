@@ -2,6 +2,7 @@
 
 pub mod kernels;
 pub mod lab;
+pub mod programs;
 pub mod standin;
 pub mod statistics;
 

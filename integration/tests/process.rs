@@ -5,23 +5,26 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use fencework::{Result, Runtime};
-use fencework_integration::kernels::{set, step_from};
-use fencework_integration::lab::{Hold, Lab, Target};
+use fencework::{ErrorKind, Result, Runtime};
+use fencework_integration::kernels::{set, step, step_from};
+use fencework_integration::lab::{Hold, Lab, Shape, Target};
 
 struct Counting;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+static LIVE_BYTES: AtomicU64 = AtomicU64::new(0);
 
 // SAFETY: it only counts, and leaves the work to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size() as u64, Relaxed);
         // SAFETY: the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size() as u64, Relaxed);
         // SAFETY: the same contract.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -91,10 +94,108 @@ fn an_idle_or_held_runtime_uses_no_cpu(lab: &Lab) -> Result<()> {
     rt.shutdown()
 }
 
+/// Threads, memory mappings and file descriptors.
+fn resources() -> [usize; 3] {
+    let entries = |folder| std::fs::read_dir(folder).unwrap().count();
+    [
+        entries("/proc/self/task"),
+        std::fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
+        entries("/proc/self/fd"),
+    ]
+}
+
+fn a_thousand_runtimes_leave_nothing_behind(lab: &Lab) -> Result<()> {
+    let cycle = |round: usize| -> Result<()> {
+        let (rt, [d0, d1]) = lab.start()?;
+        assert_eq!(d1.fetch(&d0.upload(&[round])?)?.read()?.wait()?, [round]);
+        if round.is_multiple_of(2) { rt.shutdown() } else { Ok(()) }
+    };
+    (0..50).try_for_each(cycle)?;
+    let (before, bytes) = (resources(), LIVE_BYTES.load(Relaxed));
+    (0..1000).try_for_each(cycle)?;
+    // A joined thread may be listed a moment longer, and the C library keeps a few stacks and arenas.
+    let is_level = |[threads, mappings, files]: [usize; 3]| {
+        threads <= before[0] && mappings <= before[1] + 8 && files <= before[2]
+    };
+    assert!(
+        (0..100).any(|_| is_level(resources()) || {
+            std::thread::sleep(Duration::from_millis(10));
+            false
+        }),
+        "{before:?} became {:?}",
+        resources()
+    );
+    assert!(
+        LIVE_BYTES.load(Relaxed) < bytes + 16_000,
+        "{bytes} bytes became {}",
+        LIVE_BYTES.load(Relaxed)
+    );
+    Ok(())
+}
+
+fn a_million_operations_behind_a_gate_take_no_more_memory(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (mut counter, hold, submitted) =
+        (device.zeros(1)?, Hold::new(&rt, &device)?, AtomicU64::new(0));
+    let level = LIVE_BYTES.load(Relaxed);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            // The hold and the fill count too.
+            while submitted.load(Relaxed) < 4094 {
+                std::thread::yield_now();
+            }
+            std::thread::sleep(Duration::from_millis(20));
+            assert!(submitted.load(Relaxed) <= 4095);
+            hold.open().unwrap();
+        });
+        for round in 0..1_000_000 {
+            step(&device, round, &mut counter).unwrap();
+            submitted.fetch_add(1, Relaxed);
+            assert!(LIVE_BYTES.load(Relaxed) < level + (2 << 20));
+        }
+    });
+    assert_eq!(counter.read()?.wait()?, [1_000_000]);
+    rt.shutdown()
+}
+
+fn a_forked_child_gets_errors_and_harms_nothing(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (mut x, hold) = (device.zeros(1)?, Hold::new(&rt, &device)?);
+    let pending = step(&device, 0, &mut x)?;
+    // SAFETY: the child calls only fencework, which is what is being tested, and then `_exit`.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let outcomes = [
+            step(&device, 1, &mut x).map(drop),
+            device.alloc::<u8>(1).map(drop),
+            pending.wait(),
+            hold.open(),
+            rt.clone().shutdown(),
+        ];
+        drop((x, pending, device, rt));
+        let are_refused = outcomes
+            .iter()
+            .all(|outcome| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Forked));
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(i32::from(!are_refused)) };
+    }
+    let mut status = -1;
+    // SAFETY: the child is ours.
+    unsafe { libc::waitpid(child, &mut status, 0) };
+    hold.open()?;
+    assert_eq!((status, x.read()?.wait()?), (0, vec![1]));
+    rt.shutdown()
+}
+
 #[test]
 fn the_process_pays_for_nothing_unused() -> Result<()> {
     the_usual_operation_allocates_nothing()?;
-    [Target::Host, Target::Cuda]
-        .into_iter()
-        .try_for_each(|target| an_idle_or_held_runtime_uses_no_cpu(&Lab::new(target)))
+    a_million_operations_behind_a_gate_take_no_more_memory(&Lab::new(Target::Host))?;
+    for target in [Target::Host, Target::Cuda, Target::Sim(Shape::Ring)] {
+        let lab = Lab::new(target);
+        an_idle_or_held_runtime_uses_no_cpu(&lab)?;
+        a_forked_child_gets_errors_and_harms_nothing(&lab)?;
+        a_thousand_runtimes_leave_nothing_behind(&lab)?;
+    }
+    Ok(())
 }

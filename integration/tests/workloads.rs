@@ -5,7 +5,7 @@ use std::process::Command;
 use fencework_integration::standin::{self, run_isolated};
 
 #[test]
-fn every_workload_checks_out_on_both_backends() {
+fn every_workload_checks_out_on_every_backend() {
     for workload in [
         "chain",
         "indep",
@@ -17,7 +17,7 @@ fn every_workload_checks_out_on_both_backends() {
         "rtt",
         "rttpoll",
     ] {
-        for backend in [&[][..], &["--cuda"]] {
+        for backend in [&[][..], &["--cuda"], &["--sim"]] {
             let mut command = Command::new(env!("CARGO_BIN_EXE_workload"));
             command.args([workload, "200", "--live", "10"]).args(backend);
             let printed = run_isolated(standin::inject(&mut command, &standin::config()));

@@ -122,9 +122,17 @@ impl Machine {
 
     fn strike(&mut self) -> Outcome {
         // A release that failed would only leak, and a real synchronisation fails only once the
-        // work has stopped.
-        const SPARED: [&str; 7] =
-            ["Destroy", "Free", "Release", "Unmap", "Unload", "Synchronize", "Current"];
+        // work has stopped. cudarc leaks a context if a plain question about the device fails.
+        const SPARED: [&str; 8] = [
+            "Destroy",
+            "Free",
+            "Release",
+            "Unmap",
+            "Unload",
+            "Synchronize",
+            "Current",
+            "DeviceGet",
+        ];
         let call = self.call;
         let is_aimed = |fault: &&mut Fault| match &fault.call {
             Some(name) => name == call,
@@ -223,10 +231,10 @@ impl Machine {
             let checked = self.memory.check(touch, gpu);
             checked.map_err(|why| self.refuse(INVALID_VALUE, format_args!("{name}: {why}")))?;
         }
-        self.order.begin(stream);
+        self.order.begin();
         let label = Label { name, stream };
         for touch in touches {
-            match self.order.access(stream, touch.range(), touch.writes, &label) {
+            match self.order.access(stream, touch.range(), touch.writes, 0, &label) {
                 // The host writes pinned memory unseen.
                 Err(fencework_devices::sim::Hazard::Unwritten { .. }) if !touch.is_on_device() => {}
                 Err(hazard) => self.violate(hazard),
@@ -246,7 +254,9 @@ impl Machine {
         for _ in 0..tasks {
             let Some((gpu, task)) = self.schedule.next_toward(goal) else { break };
             if self.gpus[gpu].sticky.is_none() {
-                self.gpus[gpu].sticky = unsafe { task.run() }.err();
+                let (outcome, complaint) = unsafe { task.run() };
+                self.gpus[gpu].sticky = outcome.err();
+                complaint.into_iter().for_each(|complaint| self.violate(complaint));
             }
         }
     }
@@ -255,7 +265,7 @@ impl Machine {
     pub fn synchronize(&mut self, stream: usize) -> Outcome {
         let (end, snapshot) = (self.schedule.end(stream), self.order.record(stream));
         self.run(end, usize::MAX);
-        self.order.observe(&snapshot);
+        self.order.observe(snapshot);
         self.alive(self.streams[stream].gpu).map(drop)
     }
 

@@ -50,16 +50,19 @@ pub enum Task {
         count: usize,
     },
     /// `shape` is the grid, the block and the shared bytes. Each parameter is padded to 16 bytes.
+    /// The kernel must leave `guards` as they are.
     Launch {
         kernel: Arc<Kernel>,
         shape: [u32; 7],
         parameters: Vec<u128>,
+        guards: Vec<Range<u64>>,
     },
     Gemm(Gemm),
 }
 
 impl Task {
-    pub unsafe fn run(self) -> Outcome {
+    /// The outcome for its GPU, and a complaint if it wrote where it should not.
+    pub unsafe fn run(self) -> (Outcome, Option<String>) {
         match self {
             Self::Copy { from, to, bytes } => {
                 std::ptr::copy(host_pointer(from), host_pointer(to), bytes)
@@ -74,13 +77,27 @@ impl Task {
                         .for_each(|chunk| chunk.copy_from_slice(&pattern)),
                 }
             }
-            Self::Launch { kernel, shape, parameters } => {
-                if !kernel.run(&shape, &parameters) {
-                    return Err(LAUNCH_FAILED);
-                }
+            Self::Launch { kernel, shape, parameters, guards } => {
+                let contents = |guard: &Range<u64>| {
+                    std::slice::from_raw_parts(
+                        host_pointer(guard.start),
+                        (guard.end - guard.start) as usize,
+                    )
+                };
+                let before: Vec<_> = guards.iter().map(|guard| contents(guard).to_vec()).collect();
+                let outcome =
+                    if kernel.run(&shape, &parameters) { Ok(()) } else { Err(LAUNCH_FAILED) };
+                let is_intact =
+                    guards.iter().zip(before).all(|(guard, before)| contents(guard) == before);
+                return (
+                    outcome,
+                    (!is_intact).then(|| {
+                        format!("{} wrote outside the ranges that it may write", kernel.name)
+                    }),
+                );
             }
             Self::Gemm(gemm) => gemm.run(),
         }
-        Ok(())
+        (Ok(()), None)
     }
 }

@@ -22,6 +22,7 @@ fn a_timeout_changes_nothing(lab: &Lab) -> Result<()> {
     for timeout in [Duration::ZERO, Duration::from_millis(2)] {
         assert_fails!(done.wait_timeout(timeout), Timeout, "value 1 of the semaphore");
     }
+    assert_fails!(done.wait_until(std::time::Instant::now()), Timeout);
     hold.open()?;
     done.wait_timeout(Duration::MAX)?;
     done.wait_timeout(Duration::ZERO)?;
@@ -129,5 +130,17 @@ fn a_million_fences_fold_into_one_and_drop() -> Result<()> {
         (0..1_000_000).map(|round| step(&device, round, &mut counter)).collect::<Result<_>>()?;
     fences.iter().fold(Fence::default(), |all, next| Fence::all([&all, next])).wait()?;
     assert_eq!(get(&counter), [1_000_000]);
+    Ok(())
+}
+
+#[test]
+fn failed_fences_fold_in_linear_time() -> Result<()> {
+    let device = Runtime::host(1)?.device(0)?;
+    let mut counter = device.zeros(1)?;
+    let mut all = fail(&device, &mut counter)?;
+    for round in 0..300_000 {
+        all = Fence::all([all, step(&device, round, &mut counter)?]);
+    }
+    assert_fails!(all.wait(), User, "planted");
     Ok(())
 }

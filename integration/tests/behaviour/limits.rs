@@ -5,7 +5,8 @@ use crate::prelude::*;
 on_every_backend!(
     a_full_stream_blocks_its_caller_and_no_other,
     staged_bytes_are_bounded,
-    a_shallow_queue_loses_nothing
+    a_shallow_queue_loses_nothing,
+    room_can_be_awaited
 );
 
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -52,5 +53,27 @@ fn a_shallow_queue_loses_nothing(lab: &Lab) -> Result<()> {
         step(device, hop, &mut counter)?;
     }
     assert_eq!(get(&counter), [200]);
+    rt.shutdown()
+}
+
+fn room_can_be_awaited(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start_with(|builder| {
+        builder.queue_depth(4).staged_bytes_max(100).stall_timeout(PATIENCE)
+    })?;
+    let (stream, mut x, gate) = (device.stream()?, device.zeros(1)?, rt.semaphore(0));
+    let is_ready = |fence: Fence| fence.poll().is_some();
+    let failed = fail(&stream.after(gate.at(1)), &mut x)?;
+    stream.after(gate.at(2)).upload(&[0u8; 60])?;
+    assert!(is_ready(stream.room(2, 40)?) && is_ready(device.room(3, 100)?));
+    let (for_operations, for_bytes) = (stream.room(3, 0)?, stream.room(1, 41)?);
+    assert!(for_operations.poll().is_none());
+    gate.signal(1)?;
+    futures::executor::block_on(for_operations.into_future())?;
+    assert!(for_bytes.poll().is_none());
+    (0..3).try_for_each(|_| stream.barrier().map(drop))?;
+    gate.signal(2)?;
+    for_bytes.wait()?;
+    assert_fails!(stream.room(5, 0), InvalidUse, "queue depth");
+    assert_fails!(failed.wait(), User);
     rt.shutdown()
 }

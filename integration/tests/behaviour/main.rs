@@ -1,6 +1,7 @@
 //! What users are promised, tested once for every backend. These tests also run on real GPUs.
 
 mod buffers;
+mod conformance;
 mod failure;
 mod fences;
 mod hosting;
@@ -34,24 +35,15 @@ mod prelude {
     /// An operation that fails by itself, with "planted", and was to update `target`.
     #[track_caller]
     pub fn fail(queue: &Queue, target: &mut View<u64>) -> Result<Fence> {
-        match queue.backend() {
-            fencework::Backend::Host => queue.try_host(target, |_| Err("planted".into())),
-            // SAFETY: it touches nothing.
-            _ => unsafe { queue.cuda(target, |_, _| Err("planted".into())) },
-        }
+        closure(queue, target, || Err("planted".into()))
     }
 
     /// Runs `body` on the device's actor.
     #[track_caller]
     pub fn on_actor(queue: &Queue, body: impl FnOnce() + Send + 'static) -> Result<Fence> {
-        let body = move || {
+        closure(queue, (), move || {
             body();
             Ok(())
-        };
-        match queue.backend() {
-            fencework::Backend::Host => queue.try_host((), |()| body()),
-            // SAFETY: it touches nothing.
-            _ => unsafe { queue.cuda((), |_, ()| body()) },
-        }
+        })
     }
 }

@@ -12,6 +12,8 @@ on_every_backend!(
     an_allocation_behind_a_held_free_returns_at_once,
     an_unused_block_passes_its_fence_on,
     a_stall_on_gated_memory_names_the_allocation_and_the_gate,
+    a_gated_streams_block_goes_to_no_other_stream,
+    a_busy_buffers_tidied_records_keep_what_is_pending,
     oversized_requests_are_refused,
     fragmentation_is_reported,
     admitted_buffers_keep_their_room,
@@ -147,8 +149,21 @@ fn a_stall_on_gated_memory_names_the_allocation_and_the_gate(lab: &Lab) -> Resul
         format!("allocated {}", at(allocation_line)),
         format!("made {}", at(gate_line))
     );
+    assert_fails!(futures::executor::block_on(new.read()?.into_future()), Stalled, "allocated");
     gate.signal(1)?;
     assert_eq!(get(&new), [2; LEN]);
+    rt.shutdown()
+}
+
+fn a_gated_streams_block_goes_to_no_other_stream(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let hold = Hold::new(&rt, &device)?;
+    drop(device.zeros::<u64>(LEN)?);
+    let mut new = device.alloc::<u64>(LEN)?;
+    device.fill(1, &mut new.slice_mut(..8)?)?;
+    device.write(&[2; 8], &mut new.slice_mut(8..16)?)?;
+    assert_eq!(get(&new.slice(8..16)?), [2; 8]);
+    hold.open()?;
     rt.shutdown()
 }
 
@@ -220,5 +235,24 @@ fn offsets_beyond_four_gibibytes_stay_apart(lab: &Lab) -> Result<()> {
         assert_eq!(get(&d1.fetch(&x.slice(start..start + 4)?)?), [marker; 4]);
     }
     assert_eq!(d0.memory().live, LEN as u64);
+    rt.shutdown()
+}
+
+fn a_busy_buffers_tidied_records_keep_what_is_pending(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (mut x, gate) = (device.zeros::<u64>(400)?, rt.semaphore(0));
+    let held_read = device.after(gate.at(1)).read(&x.slice(..1)?)?;
+    device.after(gate.at(1)).write(&[7], &mut x.slice_mut(1..2)?)?;
+    for start in 2..400 {
+        drop(x.slice(start..)?.read()?);
+    }
+    let (overwritten, late_read) =
+        (device.fill(9, &mut x.slice_mut(..1)?)?, x.slice(1..2)?.read()?);
+    assert_fails!(
+        Fence::any([&overwritten, late_read.fence()]).wait_timeout(Duration::from_millis(20)),
+        Timeout
+    );
+    gate.signal(1)?;
+    assert_eq!((held_read.wait()?, late_read.wait()?), (vec![0], vec![7]));
     rt.shutdown()
 }

@@ -30,8 +30,12 @@ fn misuse_is_refused_and_the_runtime_goes_on(lab: &Lab) -> Result<()> {
     let (rt, [d0, d1]) = lab.start()?;
     let (mut x, mut y) = (d0.zeros::<u64>(4)?, d1.zeros::<u64>(4)?);
     let (refused, line) = (add(&d0, &x, &mut y), line!());
-    let error =
-        assert_fails!(refused, WrongDevice, "`add` runs on device 0", "argument 2 is on device 1");
+    let error = assert_fails!(
+        refused,
+        WrongDevice,
+        "`add` runs on device 0",
+        "second buffer is on device 1"
+    );
     assert_eq!(error.site().map(|site| (site.file(), site.line())), Some((file!(), line)));
     assert_fails!(d0.copy(&x, &mut y), WrongDevice, "target is on device 1");
     assert_fails!(d0.fill(1, &mut y), WrongDevice);
@@ -44,8 +48,9 @@ fn misuse_is_refused_and_the_runtime_goes_on(lab: &Lab) -> Result<()> {
     assert_fails!(d0.write(&[1], &mut x), LengthMismatch);
     assert_fails!(
         add(&d0, &d0.zeros(3)?, &mut x),
-        LengthMismatch,
-        "`add` requires term.len() == sum.len()"
+        Requirement,
+        "`add` requires term.len() == sum.len()",
+        "term.len() is 3"
     );
     assert_fails!(with_block(&d0, 1025, 1), InvalidUse, "1,024 threads");
     assert_fails!(with_block(&d0, 0, 1), InvalidUse);
@@ -62,7 +67,7 @@ fn misuse_is_refused_and_the_runtime_goes_on(lab: &Lab) -> Result<()> {
         assert_fails!(
             cuda_only(&d0, &mut x),
             Unsupported,
-            "`cuda_only` has no body for the host backend"
+            format!("`cuda_only` has no body for the {} backend", d0.backend())
         );
         // SAFETY: it touches nothing.
         assert_fails!(unsafe { d0.cuda(&x, |_, _| Ok(())) }, Unsupported);
@@ -85,7 +90,7 @@ fn unwritten_memory_cannot_be_read(lab: &Lab) -> Result<()> {
     assert_fails!(d1.fetch(&x), Unwritten, "4..6");
     // A refused operation has not written its other argument.
     let mut y = d0.alloc(10)?;
-    assert_fails!(offset(&d0, 1, &x, &mut y), Unwritten, "argument 1");
+    assert_fails!(offset(&d0, 1, &x, &mut y), Unwritten, "first buffer");
     assert_fails!(y.read(), Unwritten);
     d0.write(&[2, 2], &mut x.slice_mut(4..6)?)?;
     assert_eq!(get(&x), [1, 1, 1, 1, 2, 2, 1, 1, 1, 1]);
@@ -142,5 +147,6 @@ fn handles_that_outlive_shutdown_return_errors(lab: &Lab) -> Result<()> {
     assert_fails!(x.read(), ShutDown);
     assert_fails!(device.alloc::<u8>(1), ShutDown);
     assert_fails!(device.stream(), ShutDown);
+    assert_fails!(rt.semaphore(0).at(1).wait(), ShutDown);
     rt.shutdown()
 }

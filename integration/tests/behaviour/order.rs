@@ -14,7 +14,15 @@ on_every_backend!(
     a_counter_survives_a_thousand_hops,
     threads_submit_at_once,
     empty_operations_still_follow_their_waits,
-    gpus_and_host_devices_mix,
+    a_transfer_behind_many_semaphores_is_cheap,
+    an_operation_may_wait_for_thousands,
+);
+
+// Simulated devices cannot be mixed with others.
+fencework_integration::on_targets!([host Host, cuda Cuda, cuda_staged CudaStaged, cuda_shared CudaShared]: gpus_and_host_devices_mix);
+on_cuda!(
+    a_first_use_on_another_device_waits_for_its_placement,
+    the_actor_touches_host_memory_only_after_its_waits
 );
 
 fn a_copy_follows_its_producer_and_precedes_its_consumer_and_the_overwrite(
@@ -202,5 +210,59 @@ fn gpus_and_host_devices_mix(lab: &Lab) -> Result<()> {
     }
     let start = 7 + u64::from(lab.is_cuda());
     assert!(get(&y).into_iter().eq(start..300_000 + start));
+    rt.shutdown()
+}
+
+/// Time that grew with the cube of their number would not end within the deadline.
+fn a_transfer_behind_many_semaphores_is_cheap(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (mut counter, gates) =
+        (device.zeros(1)?, Vec::from_iter((0..4000).map(|_| rt.semaphore(0))));
+    (0..).zip(&gates).try_for_each(|(round, gate)| {
+        step(&device.after(gate.at(1)), round, &mut counter).map(drop)
+    })?;
+    let read = counter.read()?;
+    gates.iter().rev().try_for_each(|gate| gate.signal(1))?;
+    assert_eq!(read.wait()?, [4000]);
+    rt.shutdown()
+}
+
+fn an_operation_may_wait_for_thousands(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (mut x, hold) = (device.alloc::<u64>(2000)?, Hold::new(&rt, &device)?);
+    x.chunks_mut(1)?.try_for_each(|mut chunk| device.fill(1, &mut chunk).map(drop))?;
+    // Its message is larger than a piece of a lane, and is the first in a new lane.
+    stir(&device.stream()?, 2, &device.upload(&[3])?, &mut x)?;
+    hold.open()?;
+    assert_eq!(get(&x), [mix(3, 2, 1); 2000]);
+    rt.shutdown()
+}
+
+fn a_first_use_on_another_device_waits_for_its_placement(lab: &Lab) -> Result<()> {
+    let (rt, [gpu]) = lab.start_with(|builder| builder.host(1))?;
+    let (host, x) = (rt.device(1)?, gpu.full(5u8, 8)?);
+    let ((enter, entered), (release, released)) =
+        (std::sync::mpsc::channel(), std::sync::mpsc::channel::<()>());
+    on_actor(&host, move || _ = enter.send(()).map(|()| released.recv()))?;
+    entered.recv().unwrap();
+    // The GPU runs this copy, into a buffer that the stuck actor has yet to place.
+    let mut y = host.alloc(8)?;
+    assert_fails!(host.copy(&x, &mut y)?.wait_timeout(Duration::from_millis(20)), Timeout);
+    drop(release);
+    assert_eq!(get(&y), [5; 8]);
+    rt.shutdown()
+}
+
+fn the_actor_touches_host_memory_only_after_its_waits(lab: &Lab) -> Result<()> {
+    let (rt, [first, second]) = lab.start_with(|builder| builder.host(1))?;
+    let (mut between, stream) = (rt.device(2)?.alloc(8)?, first.stream()?);
+    for round in 0..50u64 {
+        // Held, so that both copies are there when the actors look.
+        let hold = Hold::new(&rt, &stream)?;
+        stream.copy(&first.full(round, 8)?, &mut between)?;
+        let back = [stream.fetch(&between)?, second.fetch(&between)?];
+        hold.open()?;
+        assert!(back.iter().all(|back| get(back) == [round; 8]));
+    }
     rt.shutdown()
 }

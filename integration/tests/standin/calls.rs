@@ -56,7 +56,11 @@ fn the_callers_context_is_untouched(lab: &Lab) -> Result<()> {
     use fencework::cudarc::driver::{CudaContext, result::ctx};
     let theirs = CudaContext::new(5).unwrap();
     let (rt, [device]) = lab.start()?;
-    step(&device, 0, &mut device.zeros(1)?)?;
+    let (mut x, y) = (device.zeros(1)?, device.zeros::<u8>(1)?);
+    step(&device, 0, &mut x)?;
+    // One is dropped under another GPU's context, and one under none.
+    drop(x);
+    std::thread::spawn(move || drop(y)).join().unwrap();
     rt.shutdown()?;
     assert_eq!(ctx::get_current().unwrap(), Some(theirs.cu_ctx()));
     Ok(())

@@ -66,3 +66,16 @@ fn breaches_of_the_contract_and_leaks_are_named() -> anyhow::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_kernel_that_overruns_its_buffer_is_named() -> anyhow::Result<()> {
+    fencework::kernel! {
+        fn unguarded(x: &mut [u32]);
+        unsafe cuda(threads = x.len(), block = 32) "x[tid] = 5;"
+    }
+    let standin = StandIn::start(standin::config());
+    let device = fencework::Runtime::builder().gpus([0]).build()?.device(0)?;
+    unguarded(&device, &mut device.zeros(3)?)?.wait()?;
+    assert!(standin.report().violations[0].contains("unguarded wrote outside"));
+    Ok(())
+}

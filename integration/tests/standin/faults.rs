@@ -9,7 +9,9 @@ use fencework_integration::{assert_fails, on_cuda, on_targets};
 on_cuda!(
     a_refused_launch_fails_alone,
     refused_pages_fail_only_their_buffer,
-    a_failed_start_leaks_nothing
+    a_failed_start_leaks_nothing,
+    a_fault_during_a_long_read_fails_it,
+    a_mislaid_element_does_not_compile
 );
 on_targets!([cuda Cuda, cuda_staged CudaStaged]: a_faulting_kernel_loses_its_gpu_and_poisons_its_readers);
 on_targets!([cuda_shared CudaShared]: a_fault_loses_every_device_of_the_gpu);
@@ -38,7 +40,7 @@ fn refused_pages_fail_only_their_buffer(lab: &Lab) -> Result<()> {
     let (rt, [device]) = lab.start()?;
     let small = device.full(1u8, 1)?;
     device.barrier()?.wait()?;
-    lab.standin().occupy(16 << 30);
+    lab.standin().occupy(fencework_integration::lab::GPU_BYTES);
     let mut large = device.zeros::<u8>(64 << 20)?;
     assert_fails!(large.slice(..1)?.read()?.wait(), OutOfMemory, "cuMemCreate", file!());
     assert_fails!(device.fill(1, &mut large)?.wait(), OutOfMemory);
@@ -82,5 +84,39 @@ fn a_fault_loses_every_device_of_the_gpu(lab: &Lab) -> Result<()> {
         "device 1 is lost",
         "other work on the same GPU"
     );
+    rt.shutdown()
+}
+
+fn a_fault_during_a_long_read_fails_it(lab: &Lab) -> Result<()> {
+    // It strikes at each point of a read that outgrows the staging memory.
+    for queries in 0..8 {
+        let rt = fencework::Runtime::builder().gpus([queries]).build()?;
+        let x = rt.device(0)?.zeros::<u8>(24 << 20)?;
+        x.device().barrier()?.wait()?;
+        lab.standin().inject(fault("cuEventQuery", queries as u64, 700));
+        assert_fails!(x.read()?.wait(), DeviceLost);
+        rt.shutdown()?;
+    }
+    Ok(())
+}
+
+fn a_mislaid_element_does_not_compile(lab: &Lab) -> Result<()> {
+    use fencework::bytemuck::{Pod, Zeroable};
+    #[derive(Clone, Copy)]
+    #[repr(C)]
+    struct Byte(u8);
+    // SAFETY: it is one byte.
+    unsafe impl Zeroable for Byte {}
+    // SAFETY: as above.
+    unsafe impl Pod for Byte {}
+    impl fencework::Element for Byte {
+        const CUDA_TYPE: &'static str = "double";
+    }
+    kernel! {
+        fn clear(x: &out [Byte]);
+        unsafe cuda(threads = 1) "x[0] = 0;"
+    }
+    let (rt, [device]) = lab.start()?;
+    assert_fails!(clear(&device, &mut device.alloc(1)?), Compile, "laid out differently");
     rt.shutdown()
 }

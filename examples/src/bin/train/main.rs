@@ -8,6 +8,7 @@ mod kernels;
 mod model;
 
 use std::collections::VecDeque;
+use std::io::{Write, stdout};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
@@ -149,7 +150,7 @@ fn main() -> anyhow::Result<()> {
             progress.set_message(format!("loss {last_loss:.3}"));
             progress.inc(1);
             if number == 1 || number == options.steps || number % options.steps.div_ceil(10) == 0 {
-                progress.suspend(|| println!("step {number:>6}  loss {last_loss:.4}"));
+                progress.suspend(|| writeln!(stdout(), "step {number:>6}  loss {last_loss:.4}"))?;
             }
         }
     }
@@ -157,13 +158,14 @@ fn main() -> anyhow::Result<()> {
 
     let memory: Vec<_> = rt.devices().iter().map(Device::memory).collect();
     for (index, memory) in memory.iter().enumerate() {
-        println!(
+        writeln!(
+            stdout(),
             "device {index}: peak {} live, in {} reserved",
             HumanBytes(memory.peak_live),
             HumanBytes(memory.reserved)
-        );
+        )?;
     }
-    println!("sample: {}", sample(&replicas[0], &text[..CONTEXT], &mut random)?);
+    writeln!(stdout(), "sample: {}", sample(&replicas[0], &text[..CONTEXT], &mut random)?)?;
     let summary = serde_json::json!({
         "backend": replicas[0].device.backend().to_string(),
         "devices": replicas.len(),
@@ -174,7 +176,7 @@ fn main() -> anyhow::Result<()> {
     });
     rt.shutdown()?;
     if options.json {
-        println!("{summary}");
+        writeln!(stdout(), "{summary}")?;
     }
     Ok(())
 }

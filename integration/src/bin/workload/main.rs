@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
+use fencework::sim::Simulation;
+use fencework::topology::Topology;
 use fencework::{Device, Runtime};
 
 /// Timed runs, after one to warm up.
@@ -50,6 +52,9 @@ struct Options {
     /// Run on the first GPU, and not on host devices
     #[arg(long)]
     cuda: bool,
+    /// Run on a simulation without data, where no result can be checked
+    #[arg(long, conflicts_with = "cuda")]
+    sim: bool,
 }
 
 impl Options {
@@ -73,8 +78,13 @@ fn main() -> Result<()> {
     let devices =
         if matches!(options.workload, Workload::PingPong | Workload::StencilPin) { 2 } else { 1 };
     let builder = Runtime::builder();
-    let runtime = if options.cuda { builder.gpus(vec![0; devices]) } else { builder.host(devices) }
-        .build()?;
+    let builder = match (options.cuda, options.sim) {
+        (true, _) => builder.gpus(vec![0; devices]),
+        (_, true) => builder
+            .simulated(Simulation::new(&Topology::switched(devices, 80 << 30), 1).without_data()),
+        _ => builder.host(devices),
+    };
+    let runtime = builder.build()?;
     let bystanders = scheduling::bystanders(&runtime.devices()[0], options.live)?;
     options.run(runtime.devices())?;
     for _ in 0..RUNS {

@@ -1,9 +1,10 @@
 //! Modules and launches.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::compiler::compile;
+use crate::compiler::{Kernel, compile};
 use crate::machine::*;
 use crate::memory::host_pointer;
 use crate::nvrtc::IMAGE_MARK;
@@ -16,6 +17,35 @@ const SHARED_BYTES_MAX: u32 = 227 << 10;
 const PARAMETER_BYTES_MAX: usize = 32_764;
 
 impl Machine {
+    /// The mapped bytes on either side of each argument's ends, less what the kernel may write.
+    fn guards(&self, touches: &[Touch], gpu: usize, kernel: &Kernel) -> Vec<Range<u64>> {
+        const GUARD_BYTES: u64 = 256;
+        let mut kinds = kernel.parameters.iter().zip(&kernel.has_length);
+        if kinds.any(|(parameter, has_length)| parameter.pointee_bytes > 0 && !has_length) {
+            return Vec::new();
+        }
+        let ends = touches
+            .iter()
+            .filter(|touch| touch.bytes > 0)
+            .flat_map(|touch| [touch.address, touch.range().end]);
+        let sides = ends.flat_map(|end| [end - GUARD_BYTES, end]).map(|address| Touch {
+            address,
+            bytes: GUARD_BYTES,
+            writes: false,
+        });
+        let mut guards: Vec<_> = sides
+            .filter(|side| self.memory.check(side, gpu).is_ok())
+            .map(|side| side.range())
+            .collect();
+        for written in touches.iter().filter(|touch| touch.writes).map(Touch::range) {
+            let rests = guards.iter().flat_map(|guard| {
+                [guard.start..guard.end.min(written.start), guard.start.max(written.end)..guard.end]
+            });
+            guards = rests.filter(|rest| !rest.is_empty()).collect();
+        }
+        guards
+    }
+
     unsafe fn load(&mut self, module: *mut Handle, image: *const c_char) -> Outcome {
         let (gpu, image) = (self.current()?, CStr::from_ptr(image).to_string_lossy());
         let source = image.strip_prefix(IMAGE_MARK).ok_or(INVALID_PTX)?;
@@ -85,7 +115,8 @@ entry_points! {
             machine.require(bytes == 0 || touch.is_on_device(), INVALID_VALUE, "a pointer is not a device's")?;
             touches.push(touch);
         }
+        let guards = machine.guards(&touches, machine.streams[stream].gpu, &kernel);
         let (name, shape) = (kernel.name, [x, y, z, bx, by, bz, shared_bytes]);
-        machine.enqueue(stream, name, &touches, Task::Launch { kernel, shape, parameters })
+        machine.enqueue(stream, name, &touches, Task::Launch { kernel, shape, parameters, guards })
     }
 }

@@ -8,13 +8,13 @@ impl Machine {
         let event = self.index(event, |machine| &machine.events)?;
         let gpu = self.alive(self.events[event].gpu)?;
         // An event that was never recorded is complete.
-        let Some((position, _)) = self.events[event].recorded else { return Ok(()) };
+        let Some((position, snapshot)) = self.events[event].recorded else { return Ok(()) };
         self.run(position, tasks);
         self.alive(gpu)?;
         if !self.schedule.reached(position) {
             return Err(NOT_READY);
         }
-        self.events[event].recorded.iter().for_each(|(_, snapshot)| self.order.observe(snapshot));
+        self.order.observe(snapshot);
         Ok(())
     }
 }
@@ -46,7 +46,7 @@ entry_points! {
         match &machine.events[event].recorded {
             Some((position, snapshot)) => {
                 machine.schedule.wait(stream, *position);
-                machine.order.wait(stream, snapshot);
+                machine.order.wait(stream, *snapshot);
             }
             // The driver allows this, and cudarc relies on it. From us it would be a lost wait.
 None => machine.count("waits for an event that was never recorded"),

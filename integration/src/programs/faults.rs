@@ -1,0 +1,82 @@
+//! One fault, planted in the middle of a program, and the failures that it excuses.
+
+use fencework::sim::Fault;
+use fencework::{ErrorKind, Runtime};
+
+use crate::lab::{GPU_BYTES, Lab, Target};
+use crate::standin;
+
+#[derive(Clone, Debug)]
+pub(super) enum Strike {
+    Simulated(usize, Fault),
+    Driver(standin::Fault),
+    MemoryTaken,
+    /// Host devices have no driver to fail. Their programs still fail and panic by themselves.
+    None,
+}
+
+impl Strike {
+    pub fn plant(lab: &Lab, runtime: &Runtime, random: &mut fastrand::Rng) -> Self {
+        if let Ok(simulator) = runtime.simulator() {
+            let (device, kernel) =
+                (random.usize(..runtime.devices().len()), ["blend", "stir"][random.usize(..2)]);
+            let faults = [
+                Fault::KernelFails(kernel),
+                Fault::KernelPanics(kernel),
+                Fault::KernelCrashes(kernel),
+                Fault::DeviceLost,
+                Fault::ActorPanics,
+                Fault::MemoryTaken(GPU_BYTES),
+            ];
+            let fault = faults[random.usize(..faults.len())];
+            simulator.inject(device, fault).expect("the device exists");
+            return Self::Simulated(device, fault);
+        }
+        if !lab.is_cuda() {
+            return Self::None;
+        }
+        if random.u8(..10) == 0 {
+            lab.standin().occupy(GPU_BYTES);
+            return Self::MemoryTaken;
+        }
+        // Out of memory, an unknown error and a sticky one, at any call at all.
+        let fault = standin::Fault {
+            call: None,
+            after: random.u64(..60),
+            status: [2, 999, 700][random.usize(..3)],
+        };
+        lab.standin().inject(fault.clone());
+        Self::Driver(fault)
+    }
+
+    /// The failures that it may cause, by itself, in work that involves these devices.
+    pub fn excuses(&self, kind: ErrorKind, devices: &[usize]) -> bool {
+        use ErrorKind::{DeviceLost, Driver, OutOfMemory, Panic};
+        match *self {
+            Self::Simulated(device, fault) => {
+                let expected = match fault {
+                    Fault::KernelFails(_) => Driver,
+                    Fault::KernelPanics(_) => Panic,
+                    Fault::MemoryTaken(_) => OutOfMemory,
+                    _ => DeviceLost,
+                };
+                kind == expected && devices.contains(&device)
+            }
+            Self::Driver(ref fault) => {
+                [DeviceLost, Driver].contains(&kind) || (kind, fault.status) == (OutOfMemory, 2)
+            }
+            Self::MemoryTaken => kind == OutOfMemory,
+            Self::None => false,
+        }
+    }
+
+    /// Whether all its failures lie on one GPU, or in copies from it.
+    pub fn is_local(&self, target: Target) -> bool {
+        !matches!(self, Self::MemoryTaken) && target != Target::CudaShared
+    }
+
+    /// Whether it fails one operation at most.
+    pub fn strikes_once(&self) -> bool {
+        matches!(self, Self::Simulated(_, Fault::KernelFails(_) | Fault::KernelPanics(_)))
+    }
+}

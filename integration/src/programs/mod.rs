@@ -1,0 +1,164 @@
+//! Random programs, held against a plain sequential interpreter.
+//!
+//! A seed gives a [`Program`]: a machine, and for each thread a list of abstract steps. `player`
+//! turns the steps into calls and logs what came of them, and `oracle` then goes through that log
+//! one operation at a time. Any list of steps is a valid program, so one is shrunk by leaving steps
+//! out. To cover a new operation, add a `Move`, its case in `player`, and its effect in `oracle`.
+
+mod faults;
+mod gates;
+mod log;
+mod oracle;
+mod player;
+mod program;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use fencework::{Buffer, ErrorKind, Runtime};
+pub use log::Log;
+use player::{Player, Table};
+pub use program::Program;
+
+use crate::lab::{Lab, Shape, Target};
+
+/// A family of targets, of which a program's seed picks one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Engine {
+    /// The simulated backend, in one of the built-in shapes
+    Sim,
+    /// Host devices
+    Host,
+    /// The CUDA backend, on the stand-in
+    Cuda,
+}
+
+impl Engine {
+    fn target(self, seed: u64) -> Target {
+        let pick = fastrand::Rng::with_seed(!seed).usize(..12);
+        match self {
+            Self::Sim => Target::Sim(Shape::ALL[pick % 4]),
+            Self::Host => Target::Host,
+            Self::Cuda => [Target::Cuda, Target::CudaStaged, Target::CudaShared][pick % 3],
+        }
+    }
+}
+
+/// Runs a program, and returns each thread's log.
+///
+/// # Errors
+/// Any difference from the interpreter, race or leak, with the log.
+pub fn run(program: &Program, engine: Engine) -> Result<Vec<Log>> {
+    let lab = Lab::seeded(engine.target(program.seed), program.seed);
+    let logs = catch_unwind(AssertUnwindSafe(|| run_in(&lab, program)))
+        .unwrap_or_else(|_| Err(anyhow!("it panicked")));
+    let complaints = lab.complaints();
+    let outcome =
+        if complaints.is_empty() { logs } else { Err(anyhow!("{}", complaints.join("\n"))) };
+    outcome.with_context(|| format!("on {:?}", lab.target))
+}
+
+fn run_in(lab: &Lab, program: &Program) -> Result<Vec<Log>> {
+    let builder =
+        lab.builder(program.devices).capacity(program.capacity).queue_depth(program.queue_depth);
+    let runtime = builder.build()?;
+    let outcome = play_all(lab, &runtime, program);
+    // A failed run may have left gates closed, and only its own error is of interest.
+    let stopped = runtime.shutdown();
+    let logs = outcome?;
+    stopped.context("a failure that no fence showed")?;
+    Ok(logs)
+}
+
+fn play_all(lab: &Lab, runtime: &Runtime, program: &Program) -> Result<Vec<Log>> {
+    let shared = shared_buffers(runtime)?;
+    let table = Table { runtime, shared: &shared, program, lab: Some(lab) };
+    let logs = match &program.threads[..] {
+        [steps] => vec![Player::new(&table).play(steps)],
+        all => thread::scope(|scope| {
+            let threads: Vec<_> =
+                all.iter().map(|steps| scope.spawn(|| Player::new(&table).play(steps))).collect();
+            threads.into_iter().map(|thread| thread.join().expect("a player panicked")).collect()
+        }),
+    };
+    drop(shared);
+    for log in &logs {
+        oracle::check(log, program, lab.target).with_context(|| format!("in this log:\n{log}"))?;
+    }
+    for device in runtime.devices() {
+        ensure!(device.memory().live == 0, "{} bytes leaked on {device:?}", device.memory().live);
+    }
+    if let Ok(simulator) = runtime.simulator() {
+        simulator.check_leaks().or_else(|error| {
+            if error.kind() == ErrorKind::ShutDown { Ok(()) } else { Err(error) }
+        })?;
+    }
+    Ok(logs)
+}
+
+/// One buffer on each device, which every thread may read.
+fn shared_buffers(runtime: &Runtime) -> Result<Vec<Arc<Buffer<u64>>>> {
+    let mut shared = Vec::new();
+    for device in runtime.devices() {
+        let mut buffer = device.alloc(log::SHARED.len())?;
+        device.write(&log::SHARED, &mut buffer)?.wait()?;
+        shared.push(Arc::new(buffer));
+    }
+    Ok(shared)
+}
+
+/// Runs one thread's worth of a program that has no failures, on a runtime that others use too.
+///
+/// # Errors
+/// Any difference from the interpreter.
+pub fn run_beside_others(runtime: &Runtime, seed: u64) -> Result<()> {
+    let (program, shared) =
+        (Program::among_others(seed, runtime.devices().len()), shared_buffers(runtime)?);
+    let log = Player::new(&Table { runtime, shared: &shared, program: &program, lab: None })
+        .play(&program.threads[0]);
+    oracle::check(&log, &program, Target::Host)
+        .with_context(|| format!("seed {seed}, in this log:\n{log}"))
+}
+
+/// The smallest program that can be found which still fails, with its error.
+pub fn shrink(
+    mut program: Program,
+    engine: Engine,
+    mut error: anyhow::Error,
+) -> (Program, anyhow::Error) {
+    // Only a simulation with one thread repeats exactly.
+    let tries = if engine == Engine::Sim && program.threads.len() == 1 { 1 } else { 5 };
+    let mut size = program.threads.iter().map(Vec::len).max().unwrap_or(0);
+    while size > 0 {
+        for thread in 0..program.threads.len() {
+            let mut start = 0;
+            while start < program.threads[thread].len() {
+                let mut smaller = program.clone();
+                smaller.threads[thread]
+                    .drain(start..program.threads[thread].len().min(start + size));
+                match (0..tries).find_map(|_| run(&smaller, engine).err()) {
+                    Some(found) => (program, error) = (smaller, found),
+                    None => start += size,
+                }
+            }
+        }
+        size /= 2;
+    }
+    (program, error)
+}
+
+/// Runs the program of `seed`, and on a failure shrinks it.
+///
+/// # Errors
+/// The shrunk program's, with how to repeat it.
+pub fn check(seed: u64, engine: Engine, has_fault: bool) -> Result<()> {
+    let program = Program::new(seed, has_fault);
+    let Err(error) = run(&program, engine) else { return Ok(()) };
+    let (program, error) = shrink(program, engine, error);
+    let (steps, engine) =
+        (program.threads.iter().map(Vec::len).sum::<usize>(), format!("{engine:?}").to_lowercase());
+    let faults = if has_fault { " --faults" } else { "" };
+    Err(error.context(format!("`soak --seed {seed} --programs 1 --on {engine}{faults}` fails; shrunk to {steps} steps on {program}")))
+}

@@ -1,0 +1,244 @@
+//! The sequential interpreter: what each call and fence of a log should have given.
+
+use anyhow::{Context, Result, bail, ensure};
+use fencework::ErrorKind;
+
+use super::faults::Strike;
+use super::log::{Action, Entry, Event, Log, Outcome, Part, SHARED};
+use super::program::{Program, UNIT_BYTES};
+use crate::kernels::mix;
+use crate::lab::Target;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cell {
+    Unwritten,
+    Value(u64),
+    /// With the event that wrote it.
+    Poison(usize),
+}
+
+pub(super) fn units(len: usize) -> u64 {
+    (8 * len as u64).div_ceil(UNIT_BYTES)
+}
+
+/// Whether `len` elements fit beside so many blocks of so many units, wherever those lie.
+pub(super) fn surely_fits(program: &Program, (blocks, taken): (u64, u64), len: usize) -> bool {
+    (program.capacity / UNIT_BYTES).saturating_sub(taken).div_ceil(blocks + 1) >= units(len)
+}
+
+impl Action {
+    /// What it reads, and what it writes.
+    fn accesses(&self) -> ([Option<&Part>; 2], Option<&Part>) {
+        match self {
+            Self::Fill(_, to) | Self::Write(_, to) => ([None, None], Some(to)),
+            Self::Copy(from, to) => ([Some(from), None], Some(to)),
+            Self::Blend(_, a, b, to) => ([Some(a), Some(b)], Some(to)),
+            Self::Stir(_, from, to) => ([Some(from), Some(to)], Some(to)),
+            Self::Fail(to) => ([Some(to), None], Some(to)),
+            Self::Read(from) => ([Some(from), None], None),
+            Self::Barrier => ([None, None], None),
+        }
+    }
+
+    /// All its parts, with the written one last.
+    pub(super) fn parts(&self) -> impl Iterator<Item = &Part> {
+        let (reads, write) = self.accesses();
+        reads.into_iter().flatten().chain(write)
+    }
+}
+
+struct Interpreter<'a> {
+    program: &'a Program,
+    target: Target,
+    /// Each allocation's device and contents.
+    memory: Vec<(usize, Vec<Cell>)>,
+    /// Each event's failure.
+    failures: Vec<Option<&'a (ErrorKind, String)>>,
+    /// For each event that is an invocation, all that it is made of.
+    members: Vec<Vec<usize>>,
+    /// A fault can strike work that was submitted before it, so it is known from the start.
+    strike: Option<&'a Strike>,
+    /// The devices that every failure which the fault has excused involves.
+    suspects: Option<Vec<usize>>,
+}
+
+pub(super) fn check(log: &Log, program: &Program, target: Target) -> Result<()> {
+    let memory =
+        (0..program.devices).map(|device| (device, SHARED.map(Cell::Value).into())).collect();
+    let strike = log
+        .0
+        .iter()
+        .find_map(|entry| if let Entry::Strike(strike) = entry { Some(strike) } else { None });
+    let mut interpreter = Interpreter {
+        program,
+        target,
+        memory,
+        failures: Vec::new(),
+        members: Vec::new(),
+        strike,
+        suspects: None,
+    };
+    log.0
+        .iter()
+        .try_for_each(|entry| interpreter.follow(entry).with_context(|| format!("at {entry:x?}")))
+}
+
+impl<'a> Interpreter<'a> {
+    fn follow(&mut self, entry: &'a Entry) -> Result<()> {
+        match entry {
+            Entry::Alloc { device, len, live, outcome: Ok(()) } => {
+                ensure!(
+                    (live.1 + units(*len)) * UNIT_BYTES <= self.program.capacity,
+                    "it is beyond the capacity"
+                );
+                self.memory.push((*device, vec![Cell::Unwritten; *len]));
+            }
+            Entry::Alloc { device, len, live, outcome: Err((kind, _)) } => {
+                let may_be_full =
+                    self.program.is_crowded || !surely_fits(self.program, *live, *len);
+                if !(*kind == ErrorKind::OutOfMemory && may_be_full) {
+                    self.excuse(*kind, &[*device])?;
+                }
+            }
+            Entry::Refused(action, outcome) => match outcome {
+                Err((ErrorKind::Unwritten, _)) => ensure!(
+                    self.inputs(action).any(|cell| cell == Cell::Unwritten),
+                    "all is written"
+                ),
+                // A kernel is loaded by its first call.
+                Err((kind, _)) => self.excuse(*kind, &self.devices_of(action))?,
+                Ok(()) => bail!("a refusal has an error"),
+            },
+            Entry::Event(event, outcome) => {
+                self.follow_event(event, outcome)?;
+                self.failures.push(outcome.as_ref().err());
+            }
+            Entry::Waited(event, outcome) => ensure!(
+                outcome.as_ref().err() == self.failures[*event],
+                "its outcome changed later"
+            ),
+            Entry::Strike(_) | Entry::Note(_) => {}
+        }
+        Ok(())
+    }
+
+    fn follow_event(&mut self, event: &Event, outcome: &Outcome<Vec<u64>>) -> Result<()> {
+        let (action, devices, mut causes, is_planted) = match event {
+            Event::Operation { device, after, action, .. } => {
+                ensure!(
+                    self.inputs(action).all(|cell| cell != Cell::Unwritten),
+                    "it reads unwritten memory"
+                );
+                let poisons = self.inputs(action).filter_map(|cell| {
+                    if let Cell::Poison(event) = cell { Some(event) } else { None }
+                });
+                let causes = Vec::from_iter(after.iter().copied().chain(poisons));
+                (
+                    action,
+                    [vec![*device], self.devices_of(action)].concat(),
+                    causes,
+                    matches!(action, Action::Fail(_)),
+                )
+            }
+            Event::Gate { device, follows, is_signalled } => {
+                (&Action::Barrier, vec![*device], Vec::from_iter(*follows), !is_signalled)
+            }
+            Event::Invocation(members) => (&Action::Barrier, Vec::new(), members.clone(), false),
+        };
+        // What follows an invocation follows each of its members, and may name any one's failure.
+        causes.extend(causes.clone().into_iter().flat_map(|cause| self.members[cause].clone()));
+        causes.sort_unstable();
+        causes.dedup();
+        self.members.push(if matches!(event, Event::Invocation(_)) {
+            causes.clone()
+        } else {
+            Vec::new()
+        });
+        causes.retain(|&cause| self.failures[cause].is_some());
+        let results = match outcome {
+            Ok(found) => {
+                ensure!(
+                    causes.is_empty() && !is_planted,
+                    "it should have failed, through {causes:?}"
+                );
+                let results = self.evaluate(action);
+                ensure!(
+                    !matches!(action, Action::Read(_)) || *found == results,
+                    "it should have read {results:x?}"
+                );
+                Vec::from_iter(results.into_iter().map(Cell::Value))
+            }
+            Err((kind, text)) => {
+                // An invocation puts its name before the cause.
+                let root = |text: &'_ str| text.rsplit("`random`: ").next().map(String::from);
+                let is_passed_on = causes
+                    .iter()
+                    .filter_map(|&cause| self.failures[cause])
+                    .any(|(_, cause)| root(cause) == root(text));
+                let is_own = is_planted
+                    && (text.contains("planted")
+                        || matches!(kind, ErrorKind::Abandoned | ErrorKind::ShutDown));
+                if !is_passed_on && !is_own {
+                    self.excuse(*kind, &devices)?;
+                }
+                vec![
+                    Cell::Poison(self.failures.len());
+                    action.accesses().1.map_or(0, |to| to.range.len())
+                ]
+            }
+        };
+        if let Some(to) = action.accesses().1 {
+            self.memory[to.allocation].1[to.range.clone()].copy_from_slice(&results);
+        }
+        Ok(())
+    }
+
+    /// A failure that the program does not account for must be the fault's.
+    fn excuse(&mut self, kind: ErrorKind, devices: &[usize]) -> Result<()> {
+        let strike = self
+            .strike
+            .filter(|strike| strike.excuses(kind, devices))
+            .context("it should have succeeded")?;
+        ensure!(
+            !strike.strikes_once() || self.suspects.is_none(),
+            "one fault has failed two operations"
+        );
+        let suspects = self.suspects.get_or_insert_with(|| devices.to_vec());
+        suspects.retain(|suspect| devices.contains(suspect));
+        ensure!(
+            !suspects.is_empty() || !strike.is_local(self.target),
+            "one fault has failed unrelated devices"
+        );
+        Ok(())
+    }
+
+    fn devices_of(&self, action: &Action) -> Vec<usize> {
+        action.parts().map(|part| self.memory[part.allocation].0).collect()
+    }
+
+    fn cells(&self, part: &Part) -> &[Cell] {
+        &self.memory[part.allocation].1[part.range.clone()]
+    }
+
+    fn inputs(&self, action: &Action) -> impl Iterator<Item = Cell> {
+        action.accesses().0.into_iter().flatten().flat_map(|part| self.cells(part)).copied()
+    }
+
+    /// What the action writes or, for a read, gives. Its inputs are all values.
+    fn evaluate(&self, action: &Action) -> Vec<u64> {
+        let at = |part: &Part, index: usize| match self.cells(part)[index % part.range.len()] {
+            Cell::Value(value) => value,
+            _ => unreachable!("the inputs have been checked"),
+        };
+        let element = |index: usize| match action {
+            Action::Fill(value, _) => *value,
+            Action::Write(first, _) => first + index as u64,
+            Action::Copy(from, _) | Action::Read(from) => at(from, index),
+            Action::Blend(salt, a, b, _) | Action::Stir(salt, a, b) => {
+                mix(at(a, index), *salt, at(b, index))
+            }
+            Action::Fail(_) | Action::Barrier => unreachable!("these give no elements"),
+        };
+        (0..action.parts().last().map_or(0, |part| part.range.len())).map(element).collect()
+    }
+}

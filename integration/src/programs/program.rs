@@ -1,0 +1,158 @@
+//! A program as its seed gives it, before it has met any buffer.
+
+use std::fmt;
+
+/// The pool's unit, which holds 32 elements.
+pub(super) const UNIT_BYTES: u64 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Move {
+    Alloc,
+    Drop,
+    Split,
+    Join,
+    Fill,
+    Write,
+    Copy,
+    Fetch,
+    Blend,
+    Stir,
+    Fail,
+    Read,
+    Barrier,
+    NewStream,
+    DropStream,
+    NewGate,
+    OpenGate,
+    Wait,
+    Poll,
+    Invoke,
+    /// Only as the last step: shuts down with whatever is pending or held.
+    ShutDown,
+    /// Only in a program with a fault.
+    Strike,
+}
+
+const WEIGHTS: [(Move, u32); 20] = [
+    (Move::Alloc, 10),
+    (Move::Drop, 9),
+    (Move::Split, 2),
+    (Move::Join, 1),
+    (Move::Fill, 4),
+    (Move::Write, 4),
+    (Move::Copy, 8),
+    (Move::Fetch, 6),
+    (Move::Blend, 8),
+    (Move::Stir, 8),
+    (Move::Fail, 1),
+    (Move::Read, 5),
+    (Move::Barrier, 1),
+    (Move::NewStream, 3),
+    (Move::DropStream, 1),
+    (Move::NewGate, 2),
+    (Move::OpenGate, 1),
+    (Move::Wait, 2),
+    (Move::Poll, 2),
+    (Move::Invoke, 1),
+];
+
+/// A move, and the seed of its choices among whatever exists when its turn comes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Step(pub Move, pub u64);
+
+/// A machine, and the steps of each thread that submits to it.
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub(super) seed: u64,
+    pub(super) devices: usize,
+    pub(super) capacity: u64,
+    pub(super) queue_depth: usize,
+    /// The most elements in a buffer. At 32, all blocks have one size, and what fits is exact.
+    pub(super) len_max: usize,
+    /// Whether anything is made to fail.
+    pub(super) has_failures: bool,
+    /// Whether other threads submit too.
+    pub(super) is_crowded: bool,
+    pub(super) threads: Vec<Vec<Step>>,
+}
+
+impl Program {
+    /// The program of a seed.
+    pub fn new(seed: u64, has_fault: bool) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        // Each program leaves out some moves and favours others, to reach states that an even mix
+        // would not.
+        let weights = WEIGHTS.map(|(kind, weight)| {
+            (kind, weight * [0, 1, 1, 1, 1, 3][random.usize(usize::from(kind == Move::Alloc)..6)])
+        });
+        let has_gates = weights.iter().any(|&(kind, weight)| kind == Move::NewGate && weight > 0);
+        let thread_count = if has_fault { 1 } else { [1, 1, 1, 1, 1, 1, 2, 4][random.usize(..8)] };
+        let mut threads: Vec<_> = (0..thread_count).map(|_| steps(&mut random, &weights)).collect();
+        if has_fault {
+            let position = random.usize(..threads[0].len());
+            threads[0].insert(position, Step(Move::Strike, random.u64(..)));
+        }
+        if thread_count == 1 && random.u8(..6) == 0 {
+            threads[0].push(Step(Move::ShutDown, 0));
+        }
+        let len_max = [32, 32, 100][random.usize(..3)];
+        let units = if random.u8(..4) == 0 {
+            4096
+        } else {
+            random.u64(3..12) * thread_count as u64 * (len_max as u64 / 32)
+        };
+        Self {
+            seed,
+            devices: [1, 2, 2, 2, 3, 3, 4, random.usize(5..=8)][random.usize(..8)],
+            capacity: units * UNIT_BYTES,
+            // A full stream behind a closed gate is a stall that the program has asked for.
+            queue_depth: if has_gates { 4096 } else { [1, 3, 4096][random.usize(..3)] },
+            len_max,
+            has_failures: true,
+            is_crowded: thread_count > 1,
+            threads,
+        }
+    }
+
+    pub(super) fn among_others(seed: u64, devices: usize) -> Self {
+        let threads = vec![steps(&mut fastrand::Rng::with_seed(seed), &WEIGHTS)];
+        Self {
+            seed,
+            devices,
+            capacity: u64::MAX,
+            queue_depth: 0,
+            len_max: 100,
+            has_failures: false,
+            is_crowded: true,
+            threads,
+        }
+    }
+
+    /// Whether one thread submits it all.
+    pub fn is_single_threaded(&self) -> bool {
+        !self.is_crowded
+    }
+}
+
+fn steps(random: &mut fastrand::Rng, weights: &[(Move, u32)]) -> Vec<Step> {
+    let total: u32 = weights.iter().map(|(_, weight)| weight).sum();
+    let step = |index: usize, random: &mut fastrand::Rng| {
+        let mut left = random.u32(..total);
+        let chosen = weights
+            .iter()
+            .find(|(_, weight)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
+        Step(chosen.filter(|_| index >= 3).map_or(Move::Alloc, |&(kind, _)| kind), random.u64(..))
+    };
+    (0..random.usize(10..80)).map(|index| step(index, random)).collect()
+}
+
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { devices, capacity, queue_depth, threads, .. } = self;
+        write!(
+            f,
+            "{devices} devices of {capacity} bytes, queue depth {queue_depth}, {} threads",
+            threads.len()
+        )
+    }
+}

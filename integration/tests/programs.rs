@@ -1,0 +1,52 @@
+//! The quick, seeded set of random programs. `soak` runs more.
+
+use fencework_integration::lab::Watchdog;
+use fencework_integration::programs::{self, Engine, Program};
+
+fn agree(engine: Engine, programs: u64, has_fault: bool) {
+    let _watchdog = Watchdog::new(std::time::Duration::from_secs(600), move || {
+        format!("a program on {engine:?}")
+    });
+    for seed in 0..programs {
+        let outcome = match std::env::var_os("TEST_NO_SHRINK") {
+            Some(_) => programs::run(&Program::new(seed, has_fault), engine).map(drop),
+            None => programs::check(seed, engine, has_fault),
+        };
+        outcome.unwrap_or_else(|error| panic!("{error:?}"));
+    }
+}
+
+macro_rules! sets {
+    ($($module:ident: $engine:ident, $programs:literal;)*) => {$(
+        mod $module {
+            #[test]
+            fn programs_agree_with_the_interpreter() {
+                super::agree(super::Engine::$engine, $programs, false);
+            }
+
+            #[test]
+            fn faults_follow_the_data() {
+                super::agree(super::Engine::$engine, $programs, true);
+            }
+        }
+    )*};
+}
+
+sets! {
+    sim: Sim, 2000;
+    host: Host, 1000;
+    cuda: Cuda, 1000;
+}
+
+#[test]
+fn one_seed_gives_one_run() -> anyhow::Result<()> {
+    // With a fault, or a tight capacity, outcomes depend on the schedule.
+    for program in
+        (0..500).map(|seed| Program::new(seed, seed % 2 == 0)).filter(Program::is_single_threaded)
+    {
+        let [first, second] =
+            [(); 2].map(|()| programs::run(&program, Engine::Sim).map(|logs| logs[0].to_string()));
+        assert_eq!(first?, second?);
+    }
+    Ok(())
+}
