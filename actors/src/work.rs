@@ -3,10 +3,10 @@
 use std::slice;
 
 use fencework_devices::cuda::CudaBackend;
-use fencework_devices::sim::{SimBackend, Touch};
+use fencework_devices::sim::Touch;
 use fencework_devices::{Backend, StreamId};
 
-use crate::error::Site;
+use crate::error::{Site, guarded};
 use crate::mailbox::{Access, Header, Mode, Operation, Placement};
 use crate::pool::ALIGNMENT;
 use crate::runtime::Helper;
@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// The part of an operation that is particular to it. It lives in its lane until it completes.
 pub(crate) trait Work: Send + Sized + 'static {
+    /// Whether it is the user's own code.
+    const IS_BODY: bool = false;
     /// Whether to call `finish` even though the type needs no dropping.
     const MUST_FINISH: bool = false;
 
@@ -41,7 +43,6 @@ pub(crate) struct Issue<'a> {
     pub(crate) stream: StreamId,
     pub(crate) arguments: Addresses<'a>,
     pub(crate) fault: &'a mut Option<Error>,
-    pub(crate) is_simulated: bool,
 }
 
 impl Issue<'_> {
@@ -61,9 +62,10 @@ impl Issue<'_> {
         }
     }
 
-    /// Shows a simulated device what the operation touches. It may be issued if this is `Done`.
+    /// Issues an operation to a simulated device, which is first shown what it touches, and which
+    /// charges for a host body and decides whether it runs.
     #[cold]
-    pub(crate) fn announce(&mut self, operation: &Operation<'_>) -> Result<Progress> {
+    pub(crate) fn simulate(&mut self, operation: &Operation<'_>) -> Result<Progress> {
         let touches =
             self.arguments.0.clone().filter_map(|&Access { slot, offset, bytes, mode, .. }| {
                 // SAFETY: promised to `Addresses::new`.
@@ -76,23 +78,17 @@ impl Issue<'_> {
                     writes,
                 })
             });
-        let (Header { name, site, .. }, simulated) = (operation.header(), self.backend.simulated());
-        let begun =
-            simulated.map_or(Ok(()), |simulated| simulated.begin(self.stream, name, site, touches));
-        self.started(begun.map(|()| Progress::Done))
-    }
-
-    /// Whether to run a host body. A simulation also charges for it.
-    #[inline]
-    pub(crate) fn starts_body(&mut self) -> Result<bool> {
-        if self.is_simulated { self.starts_simulated_body() } else { Ok(true) }
-    }
-
-    #[cold]
-    fn starts_simulated_body(&mut self) -> Result<bool> {
-        // SAFETY: the operation's waits have been passed, and it has been announced.
-        let launch = |simulated: &mut SimBackend| unsafe { simulated.launch(self.stream) };
-        self.backend.simulated().map_or(Ok(true), launch).map_err(Error::from_backend)
+        let Header { name, site, .. } = operation.header();
+        let simulated = self.backend.simulated().expect("the device is simulated");
+        if let Err(refusal) = simulated.begin(self.stream, name, site, touches) {
+            return self.started(Err(refusal));
+        }
+        // SAFETY: the operation's waits have been passed, and it has begun.
+        let launch = || unsafe { simulated.launch(self.stream) }.map_err(Error::from_backend);
+        if operation.is_body() && !guarded(launch)? {
+            return Ok(Progress::Done);
+        }
+        guarded(|| operation.issue(self))
     }
 
     /// Only CUDA devices are sent work that asks for this.

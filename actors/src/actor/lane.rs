@@ -3,10 +3,11 @@
 //! An operation is *issued* when the backend has been given it, *finished* when the device has
 //! done it, and *completed* when that is published. On the host the three are one moment.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 
-use fencework_devices::StreamId;
+use fencework_devices::{Event, StreamId};
 
 use super::scheduler::Context;
 use super::waits::{self, Blocker, Waiter};
@@ -37,8 +38,9 @@ pub(super) struct Lane {
     marked: u64,
     finished: u64,
     completed: u64,
-    /// Events that are not known to be complete.
-    marks_pending: usize,
+    /// Events that are not known to be complete, with the last value that each covers. The timeline
+    /// has the same list, for other lanes.
+    marks: VecDeque<(u64, Event)>,
     /// The latest value that someone waits for, and how far the lane had issued at its last poll.
     demanded: u64,
     polled: u64,
@@ -69,7 +71,7 @@ impl Lane {
             marked: 0,
             finished: 0,
             completed: 0,
-            marks_pending: 0,
+            marks: VecDeque::new(),
             demanded: 0,
             polled: 0,
             is_starved: false,
@@ -89,7 +91,7 @@ impl Lane {
 
     /// Whether the lane waits for its device, which must be polled.
     pub fn is_in_flight(&self) -> bool {
-        self.completed < self.issued() || self.marks_pending > 0 || self.is_starved
+        self.completed < self.issued() || !self.marks.is_empty() || self.is_starved
     }
 
     #[inline]
@@ -224,16 +226,12 @@ impl Lane {
                 // SAFETY: as above, and none has failed.
                 let arguments = unsafe { Addresses::new(operation.accesses) };
                 let Context { backend, fault, is_simulated, .. } = context;
-                let mut issue = Issue {
-                    backend: &mut **backend,
-                    stream: self.stream,
-                    arguments,
-                    fault,
-                    is_simulated: *is_simulated,
-                };
-                match issue.is_simulated.then(|| issue.announce(operation)) {
-                    None | Some(Ok(Progress::Done)) => guarded(|| operation.issue(&mut issue)),
-                    Some(refused) => refused,
+                let mut issue =
+                    Issue { backend: &mut **backend, stream: self.stream, arguments, fault };
+                if *is_simulated {
+                    issue.simulate(operation)
+                } else {
+                    guarded(|| operation.issue(&mut issue))
                 }
             }
         };
@@ -289,8 +287,8 @@ impl Lane {
     fn mark(&mut self, context: &mut Context) {
         self.take_demands();
         if let Some(event) = context.with_streams(|streams| streams.record(self.stream)) {
+            self.marks.push_back((self.issued(), event.clone()));
             self.events().push(self.issued(), event);
-            self.marks_pending += 1;
             self.marked = self.issued();
         }
     }
@@ -311,14 +309,13 @@ impl Lane {
         let is_awaited = self.marks_each || self.demanded > self.finished;
         if is_idle || is_awaited || self.issued() - self.polled >= UNPOLLED_MAX {
             self.polled = self.issued();
-            while self.marks_pending > 0
-                && let Some((value, event)) = self.events().covering(0)
-                && context.with_streams(|streams| streams.query(&event)) == Some(true)
+            while let Some((_, event)) = self.marks.front()
+                && context.with_streams(|streams| streams.query(event)) == Some(true)
+                && let Some((value, event)) = self.marks.pop_front()
             {
                 self.events().pop();
                 context.backend.streams().expect("it has just answered").recycle(event);
-                (self.finished, self.marks_pending, steps) =
-                    (value, self.marks_pending - 1, steps + 1);
+                (self.finished, steps) = (value, steps + 1);
             }
         }
         if context.lost.is_some() {
@@ -371,8 +368,8 @@ impl Lane {
                 .for_each(|value| self.fail_once(value, cause.clone()));
             events.abandon();
         }
-        (self.marks_pending, self.is_starved, self.has_moved, self.is_armed) =
-            (0, false, true, false);
+        self.marks.clear();
+        (self.is_starved, self.has_moved, self.is_armed) = (false, true, false);
     }
 
     /// The lane has been quiet for a while: arranges for the bell to ring when it can issue again.

@@ -5,7 +5,7 @@ use std::task::Waker;
 use fencework_devices::{StreamId, Streams};
 
 use crate::fence::Watch;
-use crate::mailbox::Operation;
+use crate::mailbox::{Access, Operation};
 use crate::timeline::{Counter, Point, Points, TimelineRef};
 use crate::{Error, Fence};
 
@@ -92,10 +92,12 @@ impl Waiter {
             }
             self.passed += 1;
         }
-        // SAFETY: the waits just passed include the placement of each first use.
-        for point in unsafe { inherited(operation) } {
-            if Some(point.timeline) != in_order && !point.is_complete() {
-                self.follow(point, streams.as_deref_mut())?;
+        for access in operation.accesses {
+            // SAFETY: the waits just passed include the placement of each first use.
+            for &point in unsafe { inherited(access) } {
+                if Some(point.timeline) != in_order && !point.is_complete() {
+                    self.follow(point, streams.as_deref_mut())?;
+                }
             }
         }
         Ok(())
@@ -134,17 +136,17 @@ impl Waiter {
     }
 }
 
-/// The uses of the earlier owners of the blocks that `operation` is the first to touch.
+/// For a first use, the uses of the block's earlier owners.
 ///
 /// # Safety
 /// The operation's own waits have been passed, and it has not completed.
 #[inline]
-unsafe fn inherited<'a>(operation: &Operation<'a>) -> impl Iterator<Item = Point> + 'a {
-    let first_uses = operation.accesses.iter().filter(|access| access.is_first);
-    // SAFETY: the placement is among those waits, and the free waits for the operation.
-    first_uses
-        .flat_map(|access| access.slot)
-        .flat_map(|slot| unsafe { slot.get() }.inherited.iter().copied())
+unsafe fn inherited(access: &Access) -> &[Point] {
+    match access.slot {
+        // SAFETY: the placement is among those waits, and the free waits for the operation.
+        Some(slot) if access.is_first => &unsafe { slot.get() }.inherited,
+        _ => &[],
+    }
 }
 
 /// Something that an issued operation of the lane `own` follows, and that is not yet published.
@@ -156,8 +158,8 @@ pub(super) unsafe fn first_incomplete(
     own: TimelineRef,
 ) -> Option<Point> {
     // SAFETY: the same contract.
-    let mut points =
-        operation.waits.iter().map(|wait| wait.point).chain(unsafe { inherited(operation) });
+    let earlier = operation.accesses.iter().flat_map(|access| unsafe { inherited(access) });
+    let mut points = operation.waits.iter().map(|wait| wait.point).chain(earlier.copied());
     points.find(|point| point.timeline != own && !point.is_complete())
 }
 

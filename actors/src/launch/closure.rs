@@ -134,11 +134,10 @@ impl<F: FnOnce(&mut Issue<'_>) -> Result<Progress>> Once<F> {
 }
 
 impl<F: FnOnce(&mut Issue<'_>) -> Result<Progress> + Send + 'static> Work for Once<F> {
+    const IS_BODY: bool = true;
+
     #[inline]
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
-        if !issue.starts_body()? {
-            return Ok(Progress::Done);
-        }
         self.0.take().expect("a closure never asks to be issued again")(issue)
     }
 

@@ -76,6 +76,14 @@ impl Buffers {
         Some((*slot, ranges.exactly(argument.range())?))
     }
 
+    #[inline(always)]
+    pub fn is_fresh(&self, argument: &Use<'_>) -> bool {
+        matches!(
+            self.allocations.get(argument.region.key),
+            Some(Allocation { state: State::Unplaced(_), .. })
+        )
+    }
+
     fn is_within_budget(&self) -> bool {
         self.budget.wrapping_sub(self.promised).cast_signed() >= 0
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::ranges::Span;
 use super::{Call, DeviceState, Ledger};
-use crate::mailbox::{Access, Draft, Header, Payload};
+use crate::mailbox::{Access, Draft, Header, Mode, Payload};
 use crate::timeline::Timeline;
 use crate::{home, invoke};
 
@@ -36,6 +36,14 @@ impl DeviceState {
         }
         let mut guard = self.lock();
         let Ledger { lanes, buffers, is_closed: false, .. } = &mut *guard else { return None };
+        // A fresh output is the commonest reason to go the other way, so it is looked for first.
+        if call
+            .uses
+            .last()
+            .is_some_and(|output| output.mode == Mode::Overwrite && buffers.is_fresh(output))
+        {
+            return None;
+        }
         let lane = lanes.with_room(index)?;
         // Before the message is written, since an atomic waits for all earlier stores to land.
         let (point, timeline) = (lane.next_point(), Arc::clone(&lane.timeline));

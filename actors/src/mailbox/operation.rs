@@ -68,6 +68,7 @@ struct Table {
     layout: Layout,
     issue: unsafe fn(*mut u8, &mut Issue<'_>) -> Result<Progress>,
     finish: Option<Finish>,
+    is_body: bool,
 }
 
 impl Table {
@@ -82,7 +83,7 @@ impl Table {
         }
         let finish =
             if needs_drop::<W>() || W::MUST_FINISH { Some(finish::<W> as Finish) } else { None };
-        Self { layout: Layout::new::<W>(), issue: issue::<W>, finish }
+        Self { layout: Layout::new::<W>(), issue: issue::<W>, finish, is_body: W::IS_BODY }
     }
 
     /// Where the work and the accesses are, in a record that starts at `record`.
@@ -234,6 +235,11 @@ impl<'a> Operation<'a> {
     pub fn issue(&self, issue: &mut Issue<'_>) -> Result<Progress> {
         // SAFETY: the table is the work's, and only the lane's actor touches the record.
         unsafe { ((*self.prefix).table.issue)(self.work, issue) }
+    }
+
+    pub fn is_body(&self) -> bool {
+        // SAFETY: promised to `at`.
+        unsafe { (*self.prefix).table.is_body }
     }
 
     /// Whether [`finish`](Self::finish) has anything to do.

@@ -64,9 +64,17 @@ impl Events {
     /// The earliest pending event that covers `value`, with the last value that it covers.
     pub fn covering(&self, value: u64) -> Option<(u64, Event)> {
         let recorded = self.recorded.lock();
-        recorded.get(recorded.partition_point(|(covers, _)| *covers < value)).cloned()
+        // Waiters mostly keep up with the stream, and so want its latest event.
+        let is_latest = recorded.iter().nth_back(1).is_none_or(|(covers, _)| *covers < value);
+        let index = if is_latest {
+            recorded.len().checked_sub(1)?
+        } else {
+            recorded.partition_point(|(covers, _)| *covers < value)
+        };
+        recorded.get(index).filter(|(covers, _)| *covers >= value).cloned()
     }
 
+    /// Takes the oldest event off the list, so that nobody else starts to wait for it.
     pub fn pop(&self) {
         self.recorded.lock().pop_front();
     }

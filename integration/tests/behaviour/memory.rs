@@ -14,6 +14,7 @@ on_every_backend!(
     a_stall_on_gated_memory_names_the_allocation_and_the_gate,
     a_gated_streams_block_goes_to_no_other_stream,
     a_busy_buffers_tidied_records_keep_what_is_pending,
+    a_streams_own_block_binds_another_streams_first_use,
     oversized_requests_are_refused,
     fragmentation_is_reported,
     admitted_buffers_keep_their_room,
@@ -254,5 +255,20 @@ fn a_busy_buffers_tidied_records_keep_what_is_pending(lab: &Lab) -> Result<()> {
     );
     gate.signal(1)?;
     assert_eq!((held_read.wait()?, late_read.wait()?), (vec![0], vec![7]));
+    rt.shutdown()
+}
+
+fn a_streams_own_block_binds_another_streams_first_use(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let mut reads = Vec::new();
+    for round in 0..500u64 {
+        // The compute stream takes its own block back at once, and the upload must wait for it.
+        drop(device.zeros::<u64>(64)?);
+        let mut new = device.alloc::<u64>(64)?;
+        device.fill(1, &mut new.slice_mut(1..)?)?;
+        device.write(&[round], &mut new.slice_mut(..1)?)?;
+        reads.push(new.slice(..2)?.read()?);
+    }
+    assert!((0..).zip(reads).all(|(round, read)| read.wait().unwrap() == [round, 1]));
     rt.shutdown()
 }
