@@ -50,8 +50,10 @@ pub enum ErrorKind {
     Timeout,
     /// The call cannot go on until someone signals a semaphore. The work stays queued.
     Stalled,
-    /// A simulation has found a race, a use after free, a read of unwritten memory or a leak.
+    /// A simulation has found a race, a use after free or a read of unwritten memory.
     Hazard,
+    /// A simulation was asked for leaks, and has found a buffer that is still alive.
+    Leak,
     /// The runtime has shut down.
     ShutDown,
     /// The handle was made before a `fork`, and this is the child.

@@ -1,7 +1,7 @@
 //! Invocations: one fence for all that a function submits.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::fence::Run;
@@ -18,27 +18,34 @@ thread_local! {
     static SCOPES: RefCell<Vec<Scope>> = const { RefCell::new(Vec::new()) };
 }
 
+/// Most invocations touch so few streams that a scan beats a map.
+const SCANNED_MAX: usize = 8;
+
 struct Scope {
     home: Arc<Home>,
     /// What every operation inside follows, the enclosing invocations' fences included.
     after: Fence,
     runs: Vec<Run>,
-    /// Each timeline's latest entry in `runs`.
-    latest: HashMap<*const Timeline, usize>,
+    /// Each timeline's latest entry in `runs`, but for the first few entries.
+    latest: BTreeMap<u64, usize>,
 }
 
 impl Scope {
     fn note(&mut self, timeline: &Arc<Timeline>, first: u64, last: u64) {
-        let key = Arc::as_ptr(timeline);
+        let is_same = |run: &Run| Arc::ptr_eq(&run.timeline, timeline);
+        let among_first =
+            || self.runs[..self.runs.len().min(SCANNED_MAX)].iter().rposition(is_same);
         let index = match self.runs.last() {
-            Some(run) if Arc::ptr_eq(&run.timeline, timeline) => Some(self.runs.len() - 1),
-            _ => self.latest.get(&key).copied(),
+            Some(run) if is_same(run) => Some(self.runs.len() - 1),
+            _ => self.latest.get(&timeline.id).copied().or_else(among_first),
         };
         // A gap is another thread's operation, whose failure is not this invocation's.
         match index.map(|index| &mut self.runs[index]).filter(|run| run.last + 1 == first) {
             Some(run) => run.last = last,
             None => {
-                self.latest.insert(key, self.runs.len());
+                if self.runs.len() >= SCANNED_MAX {
+                    self.latest.insert(timeline.id, self.runs.len());
+                }
                 self.runs.push(Run { timeline: Arc::clone(timeline), first, last });
             }
         }
@@ -110,12 +117,12 @@ pub(crate) fn invoke<R>(
 ) -> Result<(R, Fence)> {
     home.check_caller()?;
     after.for_each_part(home, &mut |_| {})?;
-    let after = Fence::all([enclosing_waits(home), after]);
+    let after = if has_waits() { Fence::all([enclosing_waits(home), after]) } else { after };
     let scope = Scope {
         home: Arc::clone(home),
         after: after.clone(),
         runs: Vec::new(),
-        latest: HashMap::new(),
+        latest: BTreeMap::new(),
     };
     let mut runs = Vec::new();
     edit_scopes(|scopes| scopes.push(scope));

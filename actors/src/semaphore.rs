@@ -56,6 +56,12 @@ impl Semaphore {
     #[track_caller]
     pub fn value(&self) -> Result<u64> {
         self.0.timeline.home.check_process()?;
+        // Asking is a poll, which a simulation needs in order to move.
+        if let Some(engine) =
+            self.0.timeline.home.engine().filter(|_| !crate::home::is_actor_thread())
+        {
+            engine.nudge((self.0.timeline.id as usize, 0), None);
+        }
         let failure = self.0.failure.lock();
         failure.clone().inspect(Error::mark_seen).map_or(Ok(self.0.timeline.completed.get()), Err)
     }

@@ -222,7 +222,7 @@ fn a_leak_is_reported_with_both_its_lines() -> Result<()> {
         (format!("allocated at {}:{allocated}", file!()), format!("`step` at {}:{used}", file!()));
     assert_fails!(
         rt.simulator()?.check_leaks(),
-        Hazard,
+        Leak,
         "leaked buffers (2)",
         allocated,
         used,
@@ -263,5 +263,55 @@ fn misuse_of_a_simulation_is_named() -> Result<()> {
         InvalidUse,
         "capacity"
     );
+    Ok(())
+}
+
+#[test]
+fn tasks_and_polls_do_not_bend_the_clock() -> Result<()> {
+    let rt = timed(gpus(4), true, 1)?;
+    let task = async |device: &fencework::Device| {
+        let mut counter = device.zeros(1)?;
+        for round in 0..3 {
+            step(device, round, &mut counter)?.await?;
+        }
+        Ok::<(), fencework::Error>(())
+    };
+    futures::executor::block_on(futures::future::try_join_all(rt.devices().iter().map(task)))?;
+    assert_eq!(rt.simulator()?.elapsed()?, 3 * MS);
+
+    let mut fences = Vec::new();
+    for device in rt.devices() {
+        fences.push(step(device, 0, &mut device.zeros(1)?)?);
+        fences.retain(|fence| fence.poll().is_none());
+    }
+    let done = rt.semaphore(0);
+    rt.device(0)?.after(Fence::all(fences)).signal(&done, 1)?;
+    while done.value()? == 0 {}
+    assert_eq!(rt.simulator()?.elapsed()?, 4 * MS);
+    Ok(())
+}
+
+#[test]
+fn a_timeout_counts_virtual_time() -> Result<()> {
+    let rt = timed(gpus(1), false, 1)?;
+    let (device, simulator) = (rt.device(0)?, rt.simulator()?);
+    let done = step(&device, 0, &mut device.zeros(1)?)?;
+    assert_fails!(done.wait_timeout(MS / 4), Timeout);
+    assert_eq!(simulator.elapsed()?, MS / 4);
+    done.wait_timeout(MS)?;
+    assert_eq!(simulator.elapsed()?, MS);
+    Ok(())
+}
+
+#[test]
+fn a_deadlock_is_named() -> Result<()> {
+    let rt =
+        Runtime::builder().simulated(Simulation::new(&gpus(1), 1)).stall_timeout(MS).build()?;
+    let (device, own) = (rt.device(0)?, rt.semaphore(0));
+    let held = device.after(own.at(1)).barrier()?;
+    device.signal(&own, 1)?;
+    assert_fails!(held.wait(), Stalled, "value 1 of the semaphore", file!());
+    own.signal(1)?;
+    assert_fails!(rt.shutdown(), InvalidUse, "1 is not above 1");
     Ok(())
 }

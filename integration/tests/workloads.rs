@@ -16,8 +16,17 @@ fn every_workload_checks_out_on_every_backend() {
         "churnfull",
         "rtt",
         "rttpoll",
+        "rttawait",
+        "invoke",
+        "streams",
+        "threads",
+        "readback",
+        "closures",
     ] {
         for backend in [&[][..], &["--cuda"], &["--sim"]] {
+            if workload == "closures" && backend == ["--cuda"] {
+                continue;
+            }
             let mut command = Command::new(env!("CARGO_BIN_EXE_workload"));
             command.args([workload, "200", "--live", "10"]).args(backend);
             let printed = run_isolated(standin::inject(&mut command, &standin::config()));

@@ -98,7 +98,8 @@ impl Topology {
         self.devices.len() - 1
     }
 
-    /// States that device `to` can read the memory of device `from`. A link has one direction.
+    /// States that device `to` can read the memory of device `from`. A link has one direction,
+    /// and stands above any switch between the two.
     ///
     /// # Panics
     /// If either is not a device of this topology.

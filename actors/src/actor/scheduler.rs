@@ -241,11 +241,11 @@ impl Scheduler {
             }
         }
         suspects.push("other work on the same GPU".into());
-        let (index, suspects) = (self.context.index, suspects.join(", or "));
-        let cause = Error::new(
-            ErrorKind::DeviceLost,
-            format_args!("device {index} is lost: {fault}; the cause is {suspects}"),
-        );
+        let mut why = format!("device {} is lost: {fault}", self.context.index);
+        if fault.kind() == ErrorKind::DeviceLost {
+            why += &format!("; the cause may be {}", suspects.join(", or "));
+        }
+        let cause = Error::new(ErrorKind::DeviceLost, why);
         tracing::error!("{cause}");
         if let Some(streams) = self.context.backend.streams() {
             _ = caught(|| streams.quiesce());

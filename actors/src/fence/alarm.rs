@@ -3,23 +3,24 @@
 
 use std::collections::BTreeMap;
 use std::task::Waker;
-use std::thread;
 use std::time::Instant;
+use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 struct Alarms {
     due: BTreeMap<(Instant, u64), Waker>,
     made: u64,
-    has_thread: bool,
+    /// The process in which the thread runs, if it does. A fork does not copy it.
+    thread_in: Option<u32>,
 }
 
 static ALARMS: Mutex<Alarms> =
-    Mutex::new(Alarms { due: BTreeMap::new(), made: 0, has_thread: false });
+    Mutex::new(Alarms { due: BTreeMap::new(), made: 0, thread_in: None });
 static CHANGED: Condvar = Condvar::new();
 
 /// Dropping it calls it off.
-pub(super) struct Alarm((Instant, u64));
+pub(super) struct Alarm((Instant, u64), u32);
 
 impl Alarm {
     pub fn new(time: Instant, waker: Waker) -> Self {
@@ -27,18 +28,22 @@ impl Alarm {
         alarms.made += 1;
         let key = (time, alarms.made);
         alarms.due.insert(key, waker);
-        alarms.has_thread = alarms.has_thread
-            || thread::Builder::new().name("fencework-alarm".into()).spawn(ring).is_ok();
+        if alarms.thread_in != Some(process::id()) {
+            let spawned = thread::Builder::new().name("fencework-alarm".into()).spawn(ring);
+            alarms.thread_in = spawned.is_ok().then(process::id);
+        }
         CHANGED.notify_one();
-        Self(key)
+        Self(key, process::id())
     }
 }
 
 impl Drop for Alarm {
     fn drop(&mut self) {
-        let waker = ALARMS.lock().due.remove(&self.0);
-        CHANGED.notify_one();
-        drop(waker);
+        if self.1 == process::id() {
+            let waker = ALARMS.lock().due.remove(&self.0);
+            CHANGED.notify_one();
+            drop(waker);
+        }
     }
 }
 
@@ -53,5 +58,5 @@ fn ring() {
             CHANGED.wait_until(&mut alarms, time);
         }
     }
-    alarms.has_thread = false;
+    alarms.thread_in = None;
 }

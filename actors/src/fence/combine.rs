@@ -64,7 +64,18 @@ fn flatten(fence: Fence, rule: Rule) -> impl Iterator<Item = Fence> {
     own.into_iter().chain(members)
 }
 
-pub(super) fn all(fences: impl Iterator<Item = Fence>, invocation: Option<&'static str>) -> Fence {
+/// The runs have just been submitted, and are merged already, so they are not looked at.
+pub(super) fn invocation(name: &'static str, after: Fence, runs: Vec<Run>) -> Fence {
+    let mut members = if after.is_empty() { Vec::new() } else { all_members([after].into_iter()) };
+    members.extend(runs.into_iter().map(|run| Fence(Shape::One(run))));
+    combined(Rule::All, members, Some(name))
+}
+
+pub(super) fn all(fences: impl Iterator<Item = Fence>) -> Fence {
+    combined(Rule::All, all_members(fences), None)
+}
+
+fn all_members(fences: impl Iterator<Item = Fence>) -> Vec<Fence> {
     let (mut runs, mut members, mut failed) = (Vec::<Run>::new(), Vec::new(), None);
     for fence in fences.flat_map(|fence| flatten(fence, Rule::All)) {
         match (fence.outcome(), fence.0) {
@@ -86,7 +97,7 @@ pub(super) fn all(fences: impl Iterator<Item = Fence>, invocation: Option<&'stat
         joins
     });
     members.extend(runs.into_iter().map(|run| Fence(Shape::One(run))));
-    combined(Rule::All, members, invocation)
+    members
 }
 
 pub(super) fn any(fences: impl Iterator<Item = Fence>) -> Fence {

@@ -24,8 +24,9 @@ impl Future for FenceFuture {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let poller = (std::ptr::from_ref(&*self).addr(), u64::MAX);
         let (Self { fence, watch, stalls_at }, waker) = (&mut *self, context.waker());
-        if let Some(outcome) = fence.poll() {
+        if let Some(outcome) = fence.look(poller, Some(waker)) {
             return Poll::Ready(outcome);
         }
         let patience = fence.home().map(|home| home.stall_timeout).unwrap_or_default();
@@ -36,11 +37,10 @@ impl Future for FenceFuture {
             let alarm = stalls_at.map(|time| Alarm::new(time, waker.clone()));
             *watch = Some((waker.clone(), Watch::new(fence, waker), alarm));
         }
-        fence.run_simulations(waker);
         if stalls_at.take_if(|time| *time <= Instant::now()).is_some() {
             fence.check_not_stalled(patience)?;
         }
-        fence.poll().map_or(Poll::Pending, Poll::Ready)
+        fence.outcome().map_or(Poll::Pending, |outcome| Poll::Ready(fence.report(outcome)))
     }
 }
 

@@ -7,6 +7,7 @@ mod waiting;
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use combine::{Combined, Rule};
@@ -78,7 +79,7 @@ impl Fence {
     /// [`InvalidUse`](ErrorKind::InvalidUse) to wait inside a kernel or closure. The wait gives up
     /// as [`Stalled`](ErrorKind::Stalled) if it has lasted for the
     /// [stall timeout](crate::Builder::stall_timeout) only because a full device gave a buffer
-    /// memory that is held behind a semaphore.
+    /// memory that is held behind a semaphore or, in a simulation, behind any semaphore.
     #[inline]
     #[track_caller]
     pub fn wait(&self) -> Result<()> {
@@ -91,7 +92,7 @@ impl Fence {
     /// As for [`wait`](Self::wait), or [`Timeout`](ErrorKind::Timeout), which changes nothing.
     #[track_caller]
     pub fn wait_timeout(&self, timeout: Duration) -> Result<()> {
-        self.block(Instant::now().checked_add(timeout)).map(|outcome| self.report(outcome))?
+        self.block(Some(timeout)).map(|outcome| self.report(outcome))?
     }
 
     /// As [`wait_timeout`](Self::wait_timeout), until `deadline`.
@@ -100,25 +101,32 @@ impl Fence {
     /// As for [`wait_timeout`](Self::wait_timeout).
     #[track_caller]
     pub fn wait_until(&self, deadline: Instant) -> Result<()> {
-        self.block(Some(deadline)).map(|outcome| self.report(outcome))?
+        self.wait_timeout(deadline.saturating_duration_since(Instant::now()))
     }
 
     /// The outcome, or `None` while the fence is unresolved. This never blocks.
     #[track_caller]
     pub fn poll(&self) -> Option<Result<()>> {
+        self.look(self.identity(), None)
+    }
+
+    /// A poll by `poller`, which a simulation wakes when it should look again.
+    #[inline]
+    #[track_caller]
+    fn look(&self, poller: (usize, u64), waker: Option<&Waker>) -> Option<Result<()>> {
         if let Err(forked) = self.home().map_or(Ok(()), |home| home.check_process()) {
             return Some(Err(forked));
         }
         self.demand();
         if !self.is_resolved() {
-            self.for_each_simulation(|engine| engine.nudge());
+            self.for_each_simulation(|engine| engine.nudge(poller, waker));
         }
         self.outcome().map(|outcome| self.report(outcome))
     }
 
     /// A fence that succeeds once all of `fences` have, and fails as soon as one does.
     pub fn all(fences: impl IntoIterator<Item = impl Into<Fence>>) -> Self {
-        combine::all(fences.into_iter().map(Into::into), None)
+        combine::all(fences.into_iter().map(Into::into))
     }
 
     /// A fence with the outcome of the first of `fences` that is seen to resolve. With none, it
@@ -138,8 +146,7 @@ impl Fence {
     }
 
     pub(crate) fn for_invocation(name: &'static str, after: Self, runs: Vec<Run>) -> Self {
-        let runs = runs.into_iter().map(|run| Self(Shape::One(run)));
-        combine::all([after].into_iter().chain(runs), Some(name))
+        combine::invocation(name, after, runs)
     }
 
     /// Whether this is the default fence.
@@ -256,20 +263,25 @@ impl Fence {
 
     /// Adds the closed gates that hold this fence to `set`.
     pub(crate) fn collect_gates(&self, set: &mut GateSet) {
-        let is_gate = match &self.0 {
-            Shape::Done => false,
-            Shape::One(run) => {
-                run.timeline.gates.collect(run.last, None, set);
-                run.timeline.semaphore.is_some()
-            }
+        let through = match &self.0 {
+            Shape::Done => return,
+            Shape::One(run) if run.timeline.semaphore.is_some() => None,
+            Shape::One(run) => return run.timeline.gates.collect(run.last, None, set),
             Shape::Many(all) if all.rule == Rule::All => {
-                all.members.iter().for_each(|member| member.collect_gates(set));
-                false
+                return all.members.iter().for_each(|member| member.collect_gates(set));
             }
-            Shape::Many(any) => any.members.iter().all(|member| !member.gates().is_empty()),
+            Shape::Many(any) => {
+                let gates: Vec<_> = any.members.iter().map(Self::gates).collect();
+                if gates.iter().any(GateSet::is_empty) {
+                    return;
+                }
+                // The pool is to blame only if it holds every member.
+                let blames = gates.iter().map(|gates| gates.iter().find_map(|gate| gate.through));
+                blames.reduce(Option::and).flatten()
+            }
         };
-        if is_gate && !self.is_resolved() {
-            set.add(Gate { fence: self.clone(), through: None });
+        if !self.is_resolved() {
+            set.add(Gate { fence: self.clone(), through });
         }
     }
 
@@ -279,12 +291,12 @@ impl Fence {
         set
     }
 
-    /// For a gate: what it waits on, and for which value.
+    /// What it waits on, and for which value.
     pub(crate) fn identity(&self) -> (usize, u64) {
         match &self.0 {
             Shape::Done => (0, 0),
-            Shape::One(run) => (Arc::as_ptr(&run.timeline).addr(), run.last),
-            Shape::Many(combined) => (Arc::as_ptr(combined).addr(), 0),
+            Shape::One(run) => (run.timeline.id as usize, run.last),
+            Shape::Many(combined) => (!Arc::as_ptr(combined).addr(), 0),
         }
     }
 

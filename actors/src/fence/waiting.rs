@@ -1,6 +1,7 @@
 //! Blocking a thread on a fence: spin, then yield, then sleep.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::{Fence, Shape};
 use crate::pacing::{LINGER, Spinner};
+use crate::sim::Halt;
 use crate::timeline::{Ticket, Timeline};
 use crate::{Error, ErrorKind, Result, home};
 
@@ -55,29 +57,38 @@ impl Wake for Unpark {
     }
 }
 
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Ordering::Release);
+    }
+}
+
 impl Fence {
     /// The fence's outcome, inside the wait's own.
     #[inline]
     #[track_caller]
-    pub(super) fn block(&self, deadline: Option<Instant>) -> Result<Result<()>> {
+    pub(super) fn block(&self, timeout: Option<Duration>) -> Result<Result<()>> {
         home::check_not_actor()?;
         let Some(home) = self.home() else { return Ok(Ok(())) };
         home.check_process()?;
         self.demand();
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let is_simulated = home.engine.get().is_some();
         match if is_simulated { self.outcome() } else { self.linger(deadline) } {
             Some(outcome) => Ok(outcome),
-            None => self.sleep(deadline, home.stall_timeout),
+            None => self.sleep(timeout.zip(deadline), home.stall_timeout),
         }
     }
 
     /// Waits for the operation's completion, and leaves its failure for others to see.
     ///
     /// # Errors
-    /// If `deadline` passes, or the wait stalls.
+    /// If `timeout` passes, or the wait stalls.
     #[track_caller]
-    pub(crate) fn settle(&self, deadline: Option<Instant>) -> Result<()> {
-        self.block(deadline).map(drop)
+    pub(crate) fn settle(&self, timeout: Option<Duration>) -> Result<()> {
+        self.block(timeout).map(drop)
     }
 
     fn linger(&self, deadline: Option<Instant>) -> Option<Result<()>> {
@@ -110,18 +121,23 @@ impl Fence {
 
     #[cold]
     #[track_caller]
-    fn sleep(&self, deadline: Option<Instant>, stall_timeout: Duration) -> Result<Result<()>> {
+    fn sleep(
+        &self,
+        limit: Option<(Duration, Instant)>,
+        stall_timeout: Duration,
+    ) -> Result<Result<()>> {
+        let (timeout, deadline) = limit.unzip();
         // A destructor may wait after the thread's own waker has gone.
         let waker = WAKER.try_with(Waker::clone).unwrap_or_else(|_| Unpark::this_thread());
         let _watch = Watch::new(self, &waker);
         let mut stall_check = Instant::now().checked_add(stall_timeout);
         loop {
-            self.run_simulations(&waker);
+            let is_late = self.run_simulations(timeout, &waker);
             if let Some(outcome) = self.outcome() {
                 return Ok(outcome);
             }
             let now = Instant::now();
-            if deadline.is_some_and(|deadline| now >= deadline) {
+            if is_late || deadline.is_some_and(|deadline| now >= deadline) {
                 return Err(self.timed_out());
             }
             if stall_check.is_some_and(|due| now >= due) {
@@ -135,8 +151,19 @@ impl Fence {
         }
     }
 
-    pub(super) fn run_simulations(&self, waker: &Waker) {
-        self.for_each_simulation(|engine| engine.run_until(|| self.is_resolved(), Some(waker)));
+    /// Returns whether `timeout` has passed on a virtual clock.
+    fn run_simulations(&self, timeout: Option<Duration>, waker: &Waker) -> bool {
+        let mut is_late = false;
+        self.for_each_simulation(|engine| {
+            // A fence of many parts is looked at only when one has resolved.
+            let changed = Arc::new(Flag(AtomicBool::new(true)));
+            let _watch = Watch::new(self, &Waker::from(Arc::clone(&changed)));
+            let is_done = || changed.0.swap(false, Ordering::Acquire) && self.is_resolved();
+            let deadline =
+                timeout.and_then(|timeout| engine.world.lock().now().checked_add(timeout));
+            is_late |= engine.run_until(is_done, deadline, Some(waker)) == Halt::Deadline;
+        });
+        is_late
     }
 
     #[track_caller]
@@ -151,10 +178,17 @@ impl Fence {
     }
 
     /// A gate that the user asked for may open at any time. One that the pool brought in is a
-    /// dependency that they cannot see, and they may be waiting here before they signal.
+    /// dependency that they cannot see, and they may be waiting here before they signal. A
+    /// simulation is run to find deadlocks, so it gives up on either.
     #[track_caller]
     pub(super) fn check_not_stalled(&self, waited: Duration) -> Result<()> {
-        match self.gates().iter().find(|gate| gate.through.is_some()) {
+        let is_simulated = self.home().is_some_and(|home| home.engine.get().is_some());
+        let gates = self.gates();
+        match gates
+            .iter()
+            .find(|gate| gate.through.is_some())
+            .or(gates.iter().find(|_| is_simulated))
+        {
             Some(gate) => {
                 Err(Error::here(ErrorKind::Stalled, format_args!("stalled for {waited:?}: {gate}")))
             }

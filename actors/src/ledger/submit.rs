@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::panic::Location;
-use std::time::Instant;
 
 use smallvec::SmallVec;
 
@@ -177,7 +176,7 @@ impl DeviceState {
     #[track_caller]
     fn wait_for_room(&self, room: &Fence, name: &str) -> Result<()> {
         let patience = self.home.stall_timeout;
-        while room.settle(Instant::now().checked_add(patience)).is_err() {
+        while room.settle(Some(patience)).is_err() {
             if let Some(gate) = room.gates().iter().next() {
                 let index = self.index;
                 let why = format!(

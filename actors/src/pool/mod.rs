@@ -22,8 +22,8 @@ pub(crate) const ALIGNMENT: u64 = 256;
 const RECENT_MAX: usize = 8;
 /// The pool never maps less, capacity allowing, so a small job maps once.
 const MAPPED_BYTES_MIN: u64 = 8 << 20;
-/// To spare a buffer a wait, the pool grows past the peak of live bytes by that buffer's size or
-/// by this fraction of the peak, whichever is more.
+/// To spare a buffer a wait, the pool grows past the peak of live bytes by twice that buffer's
+/// size, which keeps a pipeline of three stages full, or by this fraction of the peak if that is more.
 const ALLOWANCE_DIVISOR: u64 = 16;
 /// How many unsuitable ranges a search for a *better* block passes before it gives up.
 const SEARCH_STEPS: usize = 64;
@@ -143,8 +143,9 @@ impl Pool {
             pool.best_fit(bytes, &is_old, SEARCH_STEPS)
         };
         let peak = self.peak_live.max(self.live + bytes);
-        let allowance =
-            (peak + bytes.max(peak / ALLOWANCE_DIVISOR)).max(self.mapped).max(MAPPED_BYTES_MIN);
+        let allowance = (peak + (2 * bytes).max(peak / ALLOWANCE_DIVISOR))
+            .max(self.mapped)
+            .max(MAPPED_BYTES_MIN);
         let mut refusal = None;
         let mut grow = |pool: &mut Self, accept: &dyn Fn(&Freed) -> bool, limit: u64| {
             let offset = pool.top_fit(accept);

@@ -31,7 +31,7 @@ fn growth_for_overlap_ends_at_the_allowance() {
         let block = allocate(&mut pool, 64 * MIB, b);
         pool.free(block.offset, 64 * MIB, uses(a, step));
     }
-    assert_eq!(pool.mapped_bytes(), 128 * MIB);
+    assert_eq!(pool.mapped_bytes(), 192 * MIB);
 }
 
 #[test]

@@ -77,7 +77,7 @@ impl Core {
     /// Refuses new work, completes the rest, and returns the failures that nobody has seen.
     pub(super) fn drain(&self, engine: Option<&Engine>) -> Vec<Error> {
         let wait_until_still = || match engine {
-            Some(engine) => engine.run_until(|| false, None),
+            Some(engine) => _ = engine.run_until(|| false, None, None),
             None => self.busy.wait_for_none(),
         };
         let lanes = self.close();

@@ -3,6 +3,7 @@
 //! That happens when the last handle was a buffer, so that the stop is under way in the background,
 //! and when a handle is never dropped.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::thread::JoinHandle;
 
@@ -16,16 +17,22 @@ struct Runtime {
     stopping: Option<JoinHandle<()>>,
 }
 
-/// With the process that they belong to.
-static RUNTIMES: Mutex<(u32, Vec<Runtime>)> = Mutex::new((0, Vec::new()));
+static RUNTIMES: Mutex<Vec<Runtime>> = Mutex::new(Vec::new());
+/// The process that they belong to.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// Hooks run in reverse, and ours must run before the CUDA driver's own. So it is installed again
+/// once the driver has started.
+pub(super) fn install(has_driver: bool) {
+    static HOOKS: [Once; 2] = [const { Once::new() }; 2];
+    // SAFETY: the hook is a plain function, which does not unwind.
+    HOOKS[usize::from(has_driver)].call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}
 
 /// Notes a runtime that has started, or that is `stopping` on a thread of its own.
 pub(super) fn watch(core: &Arc<Core>, stopping: Option<JoinHandle<()>>) {
-    static HOOK: Once = Once::new();
-    // SAFETY: the hook is a plain function, which does not unwind.
-    HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
-    let (process, runtimes) = &mut *RUNTIMES.lock();
-    if std::mem::replace(process, std::process::id()) != std::process::id() {
+    let runtimes = &mut *RUNTIMES.lock();
+    if PROCESS.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
         std::mem::forget(std::mem::take(runtimes));
     }
     runtimes.retain(|runtime| {
@@ -37,11 +44,10 @@ pub(super) fn watch(core: &Arc<Core>, stopping: Option<JoinHandle<()>>) {
 
 extern "C" fn at_exit() {
     // In a forked child, the lock may be held by a thread that is not there.
-    let Some(mut known) = RUNTIMES.try_lock().filter(|known| known.0 == std::process::id()) else {
+    if PROCESS.load(Ordering::Relaxed) != std::process::id() {
         return;
-    };
-    let mut runtimes = std::mem::take(&mut known.1);
-    drop(known);
+    }
+    let mut runtimes = std::mem::take(&mut *RUNTIMES.lock());
     // A stop cannot end while one of the threads that it waits for is the one exiting.
     if !home::is_actor_thread() && !super::helper::is_helper_thread() {
         runtimes

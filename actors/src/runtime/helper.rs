@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::Error;
 use crate::error::{Site, caught};
@@ -25,34 +26,38 @@ enum Job {
 #[derive(Clone)]
 pub(crate) struct Helper {
     jobs: Sender<Job>,
-    /// Whether there has been a job since the last `catch_up`.
-    is_behind: Arc<AtomicBool>,
+    /// In a simulation, jobs wait here for `catch_up`, so that none runs in the middle of a turn.
+    held: Option<Arc<Mutex<Vec<Job>>>>,
 }
 
 /// The helper's own end.
 pub(super) struct Jobs(Receiver<Job>);
 
 impl Helper {
-    pub(super) fn new() -> (Self, Jobs) {
+    pub(super) fn new(is_simulated: bool) -> (Self, Jobs) {
         let (jobs, receiver) = channel();
-        (Self { jobs, is_behind: Arc::default() }, Jobs(receiver))
+        (Self { jobs, held: is_simulated.then(Arc::default) }, Jobs(receiver))
     }
 
     /// `site` submitted the operation that held `value`.
     pub fn drop_later(&self, value: impl Send + 'static, site: Site) {
-        // The helper outlives all work, so this does not fail.
-        _ = self.jobs.send(Job::Drop(Box::new(value), site));
-        self.is_behind.store(true, Ordering::Relaxed);
+        let job = Job::Drop(Box::new(value), site);
+        match &self.held {
+            Some(held) => held.lock().push(job),
+            // The helper outlives all work, so this does not fail.
+            None => _ = self.jobs.send(job),
+        }
     }
 
-    /// Waits up to `patience` for the values given so far to be dropped.
-    #[inline]
+    /// Lets the held values be dropped, and waits up to `patience` for that.
     pub fn catch_up(&self, patience: Duration) {
-        if self.is_behind.load(Ordering::Relaxed) && !is_helper_thread() {
+        let held =
+            self.held.as_ref().map(|held| std::mem::take(&mut *held.lock())).unwrap_or_default();
+        if !held.is_empty() {
             let (marker, dropped) = channel::<()>();
-            self.drop_later(marker, std::panic::Location::caller());
-            self.is_behind.store(false, Ordering::Relaxed);
-            _ = dropped.recv_timeout(patience);
+            let marker = Job::Drop(Box::new(marker), std::panic::Location::caller());
+            held.into_iter().chain([marker]).for_each(|job| _ = self.jobs.send(job));
+            _ = dropped.recv_timeout(if is_helper_thread() { Duration::ZERO } else { patience });
         }
     }
 

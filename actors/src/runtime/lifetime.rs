@@ -64,7 +64,7 @@ fn spawn_helper(
 
 impl Owner {
     pub(super) fn start(plan: Plan, builder: &Builder) -> Result<Self> {
-        let (Plan { topology, openings }, (helper, jobs)) = (plan, Helper::new());
+        let (Plan { topology, openings }, (helper, jobs)) = (plan, Helper::new(false));
         let architectures: Vec<_> = openings.iter().map(Opening::architecture).collect();
         let core = Arc::new(Core::new(Arc::new(topology), builder, helper, |index| {
             architectures[index].is_some()
@@ -82,7 +82,7 @@ impl Owner {
 
     pub(super) fn simulate(simulation: &Simulation, builder: &Builder) -> Result<Self> {
         let (capacities, (helper, jobs)) =
-            (Plan::capacities(&simulation.topology, builder)?, Helper::new());
+            (Plan::capacities(&simulation.topology, builder)?, Helper::new(true));
         let core = Arc::new(Core::new(Arc::clone(&simulation.topology), builder, helper, |_| true));
         let engine = Arc::new(Engine::new(&core, simulation, &capacities)?);
         core.home.engine.get_or_init(|| Arc::downgrade(&engine));
@@ -95,6 +95,7 @@ impl Owner {
     }
 
     fn new(core: Arc<Core>, architectures: Vec<Option<u32>>, threads: Threads) -> Self {
+        exit::install(architectures.iter().any(Option::is_some));
         exit::watch(&core, None);
         let (engine, threads) = (threads.engine.clone(), Mutex::new(Some(threads)));
         Self { core, architectures, engine, threads, stops_in_background: OnceLock::new() }

@@ -1,5 +1,6 @@
 //! Stands in for the actors' threads: gives their schedulers turns, in an order drawn from the seed.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
@@ -16,6 +17,15 @@ use crate::{Error, Result, home};
 /// A destructor may free a buffer or signal, so the simulation lets it finish, or a seed would
 /// not fix the run. One that takes longer than this is taken to be waiting for the simulation.
 const DESTRUCTOR_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Why a run ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Halt {
+    Done,
+    Deadline,
+    /// Only the program can make anything move.
+    Still,
+}
 
 pub(crate) struct Engine {
     pub world: Arc<Mutex<World>>,
@@ -41,6 +51,8 @@ struct Actors {
     random: fastrand::Rng,
     /// Out of 16, how often the devices get to move when the program submits.
     eagerness: u8,
+    /// What the program has polled since anything last happened.
+    pollers: HashSet<(usize, u64)>,
     helper: Helper,
 }
 
@@ -69,42 +81,86 @@ impl Engine {
             awake: Vec::new(),
             random,
             eagerness,
+            pollers: HashSet::new(),
             helper: core.helper.clone(),
         });
         Ok(Self { world, is_timed, actors, calls })
     }
 
-    /// Runs until `is_done`, or until nothing can move. `waker` is then woken once something can.
-    pub fn run_until(&self, is_done: impl Fn() -> bool, waker: Option<&Waker>) {
+    /// Runs until `is_done`, or until the clock would pass `deadline`. If nothing can move before
+    /// either, `waker` is woken once something can.
+    pub fn run_until(
+        &self,
+        mut is_done: impl FnMut() -> bool,
+        deadline: Option<Duration>,
+        waker: Option<&Waker>,
+    ) -> Halt {
         while !is_done() {
             // Taken for each step, so that other threads' waits end when their own work has.
-            if !self.step(&mut self.actors.lock()) {
-                let mut calls = self.calls.lock();
-                if calls.rung.is_empty() && !self.world.lock().has_alarms() {
-                    let is_new =
-                        |waker: &&Waker| !calls.waiters.iter().any(|known| known.will_wake(waker));
-                    let waker = waker.filter(is_new).cloned();
-                    return calls.waiters.extend(waker);
+            let actors = &mut *self.actors.lock();
+            if !self.step(actors, deadline) {
+                if let Some(deadline) = deadline.filter(|_| self.world.lock().has_alarms()) {
+                    self.world.lock().sleep_until(deadline);
+                    return Halt::Deadline;
                 }
+                if self.register(actors, waker) {
+                    return Halt::Still;
+                }
+            }
+        }
+        Halt::Done
+    }
+
+    /// Whether nothing can move, in which case `waker` is woken once something can.
+    fn register(&self, actors: &Actors, waker: Option<&Waker>) -> bool {
+        let mut calls = self.calls.lock();
+        let is_still =
+            actors.awake.is_empty() && calls.rung.is_empty() && !self.world.lock().has_alarms();
+        if let Some(waker) = waker
+            .filter(|waker| is_still && !calls.waiters.iter().any(|known| known.will_wake(waker)))
+        {
+            calls.waiters.push(waker.clone());
+        }
+        is_still
+    }
+
+    /// The program looks at something, which `poller` names, without blocking. A task's `waker` is
+    /// woken when it should look again.
+    ///
+    /// A true clock moves only once the same thing is looked at twice with nothing in between. By
+    /// then every other task has had its turn, and the program can only be waiting.
+    pub fn nudge(&self, poller: (usize, u64), waker: Option<&Waker>) {
+        let mut actors = self.actors.lock();
+        if self.is_timed {
+            let now = Some(self.world.lock().now());
+            let has_moved = std::iter::repeat_with(|| self.step(&mut actors, now))
+                .take_while(|&moved| moved)
+                .count()
+                > 0;
+            if !actors.pollers.insert(poller) && !has_moved {
+                self.step(&mut actors, None);
+            }
+        } else {
+            self.take_some_steps(&mut actors);
+        }
+        let is_still = self.register(&actors, waker);
+        drop(actors);
+        waker.filter(|_| !is_still).inspect(|waker| waker.wake_by_ref());
+    }
+
+    /// The program submits something, and the devices may or may not have moved meanwhile.
+    pub fn interleave(&self) {
+        if let Some(mut actors) = self.actors.try_lock() {
+            actors.pollers.clear();
+            if actors.random.u8(..16) < actors.eagerness {
+                self.take_some_steps(&mut actors);
             }
         }
     }
 
-    /// The program polls, which must get it somewhere.
-    pub fn nudge(&self) {
-        if let Some(mut actors) = self.actors.try_lock() {
-            self.step(&mut actors);
-        }
-    }
-
-    /// The program has submitted something, and the devices may or may not have moved meanwhile.
-    pub fn interleave(&self) {
-        if let Some(mut actors) = self.actors.try_lock()
-            && actors.random.u8(..16) < actors.eagerness
-        {
-            let steps = 1 << actors.random.u8(..6);
-            (0..steps).take_while(|_| self.step(&mut actors)).count();
-        }
+    fn take_some_steps(&self, actors: &mut Actors) {
+        let steps = 1 << actors.random.u8(..6);
+        (0..steps).take_while(|_| self.step(actors, None)).count();
     }
 
     pub fn wake_waiters(&self) {
@@ -118,14 +174,23 @@ impl Engine {
         actors.awake.clear();
     }
 
-    /// Gives one device a turn, or moves the clock. It returns `false` if neither could be done.
-    fn step(&self, actors: &mut Actors) -> bool {
+    /// Gives one device a turn, or moves the clock, but not past `limit`. It returns `false` if
+    /// neither could be done.
+    fn step(&self, actors: &mut Actors, limit: Option<Duration>) -> bool {
+        let has_moved = self.try_step(actors, limit);
+        if has_moved && !actors.pollers.is_empty() {
+            actors.pollers.clear();
+        }
+        has_moved
+    }
+
+    fn try_step(&self, actors: &mut Actors, limit: Option<Duration>) -> bool {
         let Actors { schedulers, awake, random, helper, .. } = actors;
         awake.append(&mut self.calls.lock().rung);
         let is_hostile = !self.is_timed;
         // On a true clock, actors take no time. Otherwise the devices may get ahead of them.
         if (awake.is_empty() || (is_hostile && random.u8(..4) == 0))
-            && let Some(device) = { self.world.lock().advance() }
+            && let Some(device) = { self.world.lock().advance(limit) }
         {
             schedulers.get(device).inspect(|scheduler| scheduler.device.bell.ring(MEMORY_LANE));
             return true;

@@ -32,7 +32,7 @@ use fencework_devices::sim::Costs;
 pub use fencework_devices::sim::{Fault, Launch, Usage};
 use fencework_topology::Topology;
 
-pub(crate) use engine::Engine;
+pub(crate) use engine::{Engine, Halt};
 
 use crate::{Error, ErrorKind, Result, Runtime};
 
@@ -56,7 +56,8 @@ impl Simulation {
     }
 
     /// Keeps a true clock, so that [`Simulator::elapsed`] predicts. A launch takes `cost`, and a
-    /// transfer what the topology's speeds say. The seed then only breaks ties.
+    /// transfer what the topology's speeds say. The seed then decides only between things that are
+    /// ready at the same moment, which can still change the total.
     ///
     /// A device runs one kernel at a time. It sends one and receives one transfer at a time over
     /// its links, and the same to and from the host. The program itself takes no time.
@@ -117,24 +118,29 @@ impl Simulator {
         Ok(())
     }
 
+    /// The faults that have not struck yet, such as one whose kernel's name is misspelt.
+    pub fn pending_faults(&self) -> Vec<Fault> {
+        self.engine.world.lock().pending_faults()
+    }
+
     /// Runs all that can run, and checks that no buffer is left. Call it where the program should
     /// have dropped them all.
     ///
     /// # Errors
-    /// [`Hazard`](ErrorKind::Hazard), with where the first few were allocated and last used.
+    /// [`Leak`](ErrorKind::Leak), with where the first few were allocated and last used.
     #[track_caller]
     pub fn check_leaks(&self) -> Result<()> {
         const NAMED_MAX: usize = 8;
         for device in self.runtime.devices() {
             device.handle.state.place_admitted()?;
         }
-        self.engine.run_until(|| false, None);
+        self.engine.run_until(|| false, None, None);
         let world = self.engine.world.lock();
         let (named, count): (Vec<_>, _) =
             (world.leaks().take(NAMED_MAX).collect(), world.leaks().count());
         if count > 0 {
             return Err(Error::here(
-                ErrorKind::Hazard,
+                ErrorKind::Leak,
                 format_args!("leaked buffers ({count}): {}", named.join("; ")),
             ));
         }
@@ -143,6 +149,7 @@ impl Simulator {
 
     #[track_caller]
     fn check_timed(&self) -> Result<()> {
+        self.runtime.devices()[0].handle.state.home.check_process()?;
         if !self.engine.is_timed {
             let why = "durations are random in this simulation; make it with `Simulation::timed`";
             return Err(Error::here(ErrorKind::InvalidUse, why));

@@ -5,7 +5,7 @@
 //! Only completion follows the virtual clock.
 
 use std::ops::Range;
-use std::panic::{Location, resume_unwind};
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -105,8 +105,19 @@ impl SimBackend {
         for Touch { range, buffer, reads, writes } in touches {
             self.current.bytes += range.end - range.start;
             self.outputs.extend((!reads && self.memory.is_some()).then(|| range.clone()));
-            let checked = world.order.access(stream, range, writes, buffer, &Label { name, site });
-            checked.map_err(|hazard| Error::Hazard(hazard.to_string()))?;
+            for is_write in [(reads, false), (writes, true)]
+                .into_iter()
+                .filter_map(|(does, kind)| does.then_some(kind))
+            {
+                let checked = world.order.access(
+                    stream,
+                    range.clone(),
+                    is_write,
+                    buffer,
+                    &Label { name, site },
+                );
+                checked.map_err(|hazard| Error::Hazard(hazard.to_string()))?;
+            }
         }
         Ok(())
     }
@@ -124,7 +135,11 @@ impl SimBackend {
     pub unsafe fn launch(&mut self, stream: StreamId) -> Result<bool> {
         // The cost is the user's code, which may look at the clock, so it runs unlocked.
         let costs = self.world.lock().costs.clone();
-        let cost = costs.map(|costs| costs(&self.current)).unwrap_or_default();
+        let cost =
+            costs.map(|costs| catch_unwind(AssertUnwindSafe(|| costs(&self.current)))).transpose();
+        let cost = cost
+            .map_err(|_| Error::Call("the simulation's cost function panicked".into()))?
+            .unwrap_or_default();
         let (world, own) = (&mut *self.world.lock(), self.current.name);
         let is_ours = |fault| matches!(fault, Fault::KernelFails(name) | Fault::KernelPanics(name) | Fault::KernelCrashes(name) if name == own);
         let device = &mut world.devices[self.index];

@@ -73,7 +73,7 @@ impl fmt::Display for Label {
     }
 }
 
-/// What does one thing at a time, on each device.
+/// What does one thing at a time, on each GPU.
 #[derive(Clone, Copy)]
 pub(super) enum Unit {
     Compute,
@@ -85,9 +85,6 @@ pub(super) enum Unit {
 
 #[derive(Default)]
 pub(super) struct Device {
-    units: [Calendar; 5],
-    transferring: Calendar,
-    busy: Calendar,
     /// When each stream's work so far ends.
     pub stream_ends: [u64; STREAMS_MAX],
     pub faults: Vec<Fault>,
@@ -95,6 +92,9 @@ pub(super) struct Device {
     pub buffers: BTreeMap<u64, (u64, u64, &'static Location<'static>)>,
     /// The first device on the same GPU, which keeps the fields below for all of them.
     pub gpu: usize,
+    units: [Calendar; 5],
+    transferring: Calendar,
+    busy: Calendar,
     lost_at: Option<u64>,
     pub mapped_bytes: u64,
     pub taken_bytes: u64,
@@ -120,7 +120,11 @@ impl World {
         let mut gpus = HashMap::new();
         let devices = topology.devices().iter().enumerate();
         let devices = devices.map(|(index, info)| Device {
-            gpu: *gpus.entry(info.space).or_insert(index),
+            gpu: if info.space == Space::Host {
+                index
+            } else {
+                *gpus.entry(info.space).or_insert(index)
+            },
             ..Device::default()
         });
         let (devices, random) = (devices.collect(), fastrand::Rng::with_seed(seed));
@@ -141,11 +145,25 @@ impl World {
         Duration::from_nanos(self.now)
     }
 
-    /// Moves the clock to the next event, and returns the device that should look, if there is one.
-    pub fn advance(&mut self) -> Option<usize> {
+    /// Moves the clock to the next event, and returns the device that should look, if there is one
+    /// by `limit`.
+    pub fn advance(&mut self, limit: Option<Duration>) -> Option<usize> {
+        self.alarms.peek().filter(|Reverse((time, _))| {
+            limit.is_none_or(|limit| Duration::from_nanos(*time) <= limit)
+        })?;
         let Reverse((time, device)) = self.alarms.pop()?;
         self.now = self.now.max(time);
         Some(device)
+    }
+
+    /// Moves the clock to a time that is before the next event.
+    pub fn sleep_until(&mut self, time: Duration) {
+        self.now = self.now.max(u64::try_from(time.as_nanos()).unwrap_or(u64::MAX));
+    }
+
+    /// The faults that have been armed and have not struck.
+    pub fn pending_faults(&self) -> Vec<Fault> {
+        self.devices.iter().flat_map(|device| device.faults.iter().copied()).collect()
     }
 
     /// Whether [`advance`](Self::advance) has anywhere to go.
@@ -163,9 +181,9 @@ impl World {
         }
     }
 
-    /// How a device has spent its time.
+    /// How a device's GPU has spent its time.
     pub fn usage(&self, device: usize) -> Usage {
-        let Device { units, transferring, busy, .. } = &self.devices[device];
+        let Device { units, transferring, busy, .. } = &self.devices[self.devices[device].gpu];
         let [computing, transferring, busy] = [&units[Unit::Compute as usize], transferring, busy]
             .map(|calendar| Duration::from_nanos(calendar.total_until(self.now)));
         Usage { computing, transferring, exposed: busy - computing }
@@ -224,7 +242,7 @@ impl World {
         }
         let gap = |start| {
             units.iter().fold(start, |start, &(owner, unit)| {
-                self.devices[owner].units[unit as usize].first_gap(start, length)
+                self.devices[self.devices[owner].gpu].units[unit as usize].first_gap(start, length)
             })
         };
         while length > 0 && gap(start) != start {
@@ -233,7 +251,8 @@ impl World {
         let end = start.saturating_add(length);
         self.devices[device].stream_ends[stream] = end;
         for &(owner, unit) in units.iter().filter(|_| length > 0) {
-            let owner = &mut self.devices[owner];
+            let gpu = self.devices[owner].gpu;
+            let owner = &mut self.devices[gpu];
             owner.units[unit as usize].book(start..end, now);
             owner.busy.book(start..end, now);
             if !matches!(unit, Unit::Compute) {

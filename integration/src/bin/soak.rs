@@ -9,7 +9,7 @@ use std::{fs, process, thread};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use fencework::Runtime;
-use fencework_integration::programs::{self, Engine, Program};
+use fencework_integration::programs::{self, Engine};
 use indicatif::ProgressBar;
 
 /// Runs random programs against a sequential interpreter.
@@ -27,9 +27,6 @@ struct Options {
     /// Plant a fault in each program
     #[arg(long)]
     faults: bool,
-    /// Report a failure as it is found, without shrinking it
-    #[arg(long)]
-    no_shrink: bool,
     /// Seconds after which one run counts as hung
     #[arg(long, default_value_t = 30)]
     patience: u64,
@@ -78,12 +75,7 @@ fn soak(options: &Options) -> Result<()> {
             ENGINES.into_iter().enumerate().filter(|&(_, engine)| is_chosen(engine))
         {
             running.store(3 * number + index as u64, Relaxed);
-            if options.no_shrink {
-                programs::run(&Program::new(seed, options.faults), engine)
-                    .with_context(|| format!("seed {seed} fails"))?;
-            } else {
-                programs::check(seed, engine, options.faults)?;
-            }
+            programs::check(seed, engine, options.faults)?;
             runs[index] += 1;
         }
     }

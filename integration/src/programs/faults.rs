@@ -3,6 +3,7 @@
 use fencework::sim::Fault;
 use fencework::{ErrorKind, Runtime};
 
+use super::log::Action;
 use crate::lab::{GPU_BYTES, Lab, Target};
 use crate::standin;
 
@@ -49,18 +50,24 @@ impl Strike {
         Self::Driver(fault)
     }
 
-    /// The failures that it may cause, by itself, in work that involves these devices.
-    pub fn excuses(&self, kind: ErrorKind, devices: &[usize]) -> bool {
+    /// The failures that it may cause, by itself, in an action that involves these devices.
+    pub fn excuses(&self, kind: ErrorKind, action: &Action, devices: &[usize]) -> bool {
         use ErrorKind::{DeviceLost, Driver, OutOfMemory, Panic};
         match *self {
             Self::Simulated(device, fault) => {
-                let expected = match fault {
-                    Fault::KernelFails(_) => Driver,
-                    Fault::KernelPanics(_) => Panic,
-                    Fault::MemoryTaken(_) => OutOfMemory,
-                    _ => DeviceLost,
+                let is_launch_of = |name| {
+                    matches!(
+                        (name, action),
+                        ("blend", Action::Blend(..)) | ("stir", Action::Stir(..))
+                    )
                 };
-                kind == expected && devices.contains(&device)
+                let is_its_effect = match fault {
+                    Fault::KernelFails(name) => kind == Driver && is_launch_of(name),
+                    Fault::KernelPanics(name) => kind == Panic && is_launch_of(name),
+                    Fault::MemoryTaken(_) => kind == OutOfMemory,
+                    _ => kind == DeviceLost,
+                };
+                is_its_effect && devices.contains(&device)
             }
             Self::Driver(ref fault) => {
                 [DeviceLost, Driver].contains(&kind) || (kind, fault.status) == (OutOfMemory, 2)
@@ -75,8 +82,15 @@ impl Strike {
         !matches!(self, Self::MemoryTaken) && target != Target::CudaShared
     }
 
-    /// Whether it fails one operation at most.
-    pub fn strikes_once(&self) -> bool {
+    /// Whether it fails exactly one operation, if it strikes.
+    pub fn fails_one_kernel(&self) -> bool {
         matches!(self, Self::Simulated(_, Fault::KernelFails(_) | Fault::KernelPanics(_)))
+    }
+
+    /// Whether a failure with this text is the only one that it can cause.
+    pub fn is_spent_by(&self, text: &str) -> bool {
+        let is_passing = matches!(self, Self::Driver(fault) if fault.status != 700);
+        self.fails_one_kernel()
+            || (is_passing && !text.contains("is lost") && !text.contains("got no memory"))
     }
 }

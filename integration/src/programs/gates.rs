@@ -67,10 +67,12 @@ impl Gates {
         }
         let chosen =
             self.gates.iter_mut().enumerate().filter(|(number, _)| mask >> number & 1 == 1);
-        for Gate { semaphore, value, fate, .. } in chosen.filter_map(|(_, gate)| gate.take()) {
+        for (number, Gate { semaphore, value, fate, .. }) in
+            chosen.filter_map(|(number, gate)| Some((number, gate.take()?)))
+        {
             match fate {
                 Fate::Signal => semaphore.signal(value)?,
-                Fate::Fail => semaphore.fail("planted"),
+                Fate::Fail => semaphore.fail(format!("planted in gate {number}")),
                 Fate::Abandon => {}
                 Fate::SignalAfter(device, fence) => {
                     drop(device.stream()?.after(fence).signal(&semaphore, value)?)

@@ -31,8 +31,8 @@ pub(super) enum Action {
     Copy(Part, Part),
     Blend(u64, Part, Part, Part),
     Stir(u64, Part, Part),
-    /// Fails by itself, and was to update the part.
-    Fail(Part),
+    /// Fails by itself with this number, and was to update the part.
+    Fail(u64, Part),
     Read(Part),
     Barrier,
 }
@@ -67,9 +67,13 @@ pub(super) enum Entry {
     Event(Event, Outcome<Vec<u64>>),
     /// An operation that the call itself refused.
     Refused(Action, Outcome),
-    /// A wait for an event, in the middle of the program.
+    /// A wait or a poll that saw an event resolve, in the middle of the program.
     Waited(usize, Outcome),
     Strike(Strike),
+    /// At the end: the fault has met its kernel.
+    Struck,
+    /// What a shutdown with work pending returned.
+    ShutDown(Outcome),
     /// Something that the interpreter has no use for.
     Note(String),
 }

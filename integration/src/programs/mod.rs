@@ -156,6 +156,8 @@ pub fn shrink(
 pub fn check(seed: u64, engine: Engine, has_fault: bool) -> Result<()> {
     let program = Program::new(seed, has_fault);
     let Err(error) = run(&program, engine) else { return Ok(()) };
+    // Shrinking may hang, and must not take this with it.
+    eprintln!("seed {seed} fails, and is being shrunk: {}", error.root_cause());
     let (program, error) = shrink(program, engine, error);
     let (steps, engine) =
         (program.threads.iter().map(Vec::len).sum::<usize>(), format!("{engine:?}").to_lowercase());

@@ -5,7 +5,7 @@ use fencework::ErrorKind;
 
 use super::faults::Strike;
 use super::log::{Action, Entry, Event, Log, Outcome, Part, SHARED};
-use super::program::{Program, UNIT_BYTES};
+use super::program::{Program, UNIT_LEN};
 use crate::kernels::mix;
 use crate::lab::Target;
 
@@ -18,12 +18,12 @@ enum Cell {
 }
 
 pub(super) fn units(len: usize) -> u64 {
-    (8 * len as u64).div_ceil(UNIT_BYTES)
+    len.div_ceil(UNIT_LEN) as u64
 }
 
 /// Whether `len` elements fit beside so many blocks of so many units, wherever those lie.
 pub(super) fn surely_fits(program: &Program, (blocks, taken): (u64, u64), len: usize) -> bool {
-    (program.capacity / UNIT_BYTES).saturating_sub(taken).div_ceil(blocks + 1) >= units(len)
+    (program.capacity / program.unit_bytes).saturating_sub(taken).div_ceil(blocks + 1) >= units(len)
 }
 
 impl Action {
@@ -34,7 +34,7 @@ impl Action {
             Self::Copy(from, to) => ([Some(from), None], Some(to)),
             Self::Blend(_, a, b, to) => ([Some(a), Some(b)], Some(to)),
             Self::Stir(_, from, to) => ([Some(from), Some(to)], Some(to)),
-            Self::Fail(to) => ([Some(to), None], Some(to)),
+            Self::Fail(_, to) => ([Some(to), None], Some(to)),
             Self::Read(from) => ([Some(from), None], None),
             Self::Barrier => ([None, None], None),
         }
@@ -56,6 +56,9 @@ struct Interpreter<'a> {
     failures: Vec<Option<&'a (ErrorKind, String)>>,
     /// For each event that is an invocation, all that it is made of.
     members: Vec<Vec<usize>>,
+    operation_failures: Vec<&'a str>,
+    /// The failures that a wait or a poll has returned.
+    seen: Vec<&'a str>,
     /// A fault can strike work that was submitted before it, so it is known from the start.
     strike: Option<&'a Strike>,
     /// The devices that every failure which the fault has excused involves.
@@ -75,6 +78,8 @@ pub(super) fn check(log: &Log, program: &Program, target: Target) -> Result<()> 
         memory,
         failures: Vec::new(),
         members: Vec::new(),
+        operation_failures: Vec::new(),
+        seen: Vec::new(),
         strike,
         suspects: None,
     };
@@ -83,21 +88,26 @@ pub(super) fn check(log: &Log, program: &Program, target: Target) -> Result<()> 
         .try_for_each(|entry| interpreter.follow(entry).with_context(|| format!("at {entry:x?}")))
 }
 
+/// An invocation puts its name before the cause.
+fn root(text: &str) -> &str {
+    text.rsplit("`random`: ").next().unwrap_or(text)
+}
+
 impl<'a> Interpreter<'a> {
     fn follow(&mut self, entry: &'a Entry) -> Result<()> {
         match entry {
             Entry::Alloc { device, len, live, outcome: Ok(()) } => {
                 ensure!(
-                    (live.1 + units(*len)) * UNIT_BYTES <= self.program.capacity,
+                    (live.1 + units(*len)) * self.program.unit_bytes <= self.program.capacity,
                     "it is beyond the capacity"
                 );
                 self.memory.push((*device, vec![Cell::Unwritten; *len]));
             }
-            Entry::Alloc { device, len, live, outcome: Err((kind, _)) } => {
+            Entry::Alloc { device, len, live, outcome: Err(failure) } => {
                 let may_be_full =
-                    self.program.is_crowded || !surely_fits(self.program, *live, *len);
-                if !(*kind == ErrorKind::OutOfMemory && may_be_full) {
-                    self.excuse(*kind, &[*device])?;
+                    self.program.may_be_crowded_out() || !surely_fits(self.program, *live, *len);
+                if !(failure.0 == ErrorKind::OutOfMemory && may_be_full) {
+                    self.excuse(failure, &Action::Barrier, &[*device])?;
                 }
             }
             Entry::Refused(action, outcome) => match outcome {
@@ -106,16 +116,34 @@ impl<'a> Interpreter<'a> {
                     "all is written"
                 ),
                 // A kernel is loaded by its first call.
-                Err((kind, _)) => self.excuse(*kind, &self.devices_of(action))?,
+                Err(failure) => self.excuse(failure, action, &self.devices_of(action))?,
                 Ok(()) => bail!("a refusal has an error"),
             },
             Entry::Event(event, outcome) => {
                 self.follow_event(event, outcome)?;
                 self.failures.push(outcome.as_ref().err());
+                if let (Event::Operation { .. }, Err((_, text))) = (event, outcome) {
+                    self.operation_failures.push(text);
+                }
             }
-            Entry::Waited(event, outcome) => ensure!(
-                outcome.as_ref().err() == self.failures[*event],
-                "its outcome changed later"
+            Entry::Waited(event, outcome) => {
+                ensure!(
+                    outcome.as_ref().err() == self.failures[*event],
+                    "its outcome changed later"
+                );
+                self.seen.extend(outcome.as_ref().err().map(|(_, text)| root(text)));
+            }
+            Entry::ShutDown(outcome) => {
+                // Whoever fails a semaphore knows of it.
+                let unseen = self
+                    .operation_failures
+                    .iter()
+                    .find(|text| !self.seen.contains(text) && !text.contains("planted in gate"));
+                ensure!(outcome.is_err() || unseen.is_none(), "nobody was told of {unseen:?}");
+            }
+            Entry::Struck => ensure!(
+                self.suspects.is_some() || !self.strike.is_some_and(Strike::fails_one_kernel),
+                "it failed nothing"
             ),
             Entry::Strike(_) | Entry::Note(_) => {}
         }
@@ -137,7 +165,7 @@ impl<'a> Interpreter<'a> {
                     action,
                     [vec![*device], self.devices_of(action)].concat(),
                     causes,
-                    matches!(action, Action::Fail(_)),
+                    matches!(action, Action::Fail(..)),
                 )
             }
             Event::Gate { device, follows, is_signalled } => {
@@ -168,9 +196,7 @@ impl<'a> Interpreter<'a> {
                 );
                 Vec::from_iter(results.into_iter().map(Cell::Value))
             }
-            Err((kind, text)) => {
-                // An invocation puts its name before the cause.
-                let root = |text: &'_ str| text.rsplit("`random`: ").next().map(String::from);
+            Err(failure @ (kind, text)) => {
                 let is_passed_on = causes
                     .iter()
                     .filter_map(|&cause| self.failures[cause])
@@ -179,7 +205,7 @@ impl<'a> Interpreter<'a> {
                     && (text.contains("planted")
                         || matches!(kind, ErrorKind::Abandoned | ErrorKind::ShutDown));
                 if !is_passed_on && !is_own {
-                    self.excuse(*kind, &devices)?;
+                    self.excuse(failure, action, &devices)?;
                 }
                 vec![
                     Cell::Poison(self.failures.len());
@@ -194,13 +220,18 @@ impl<'a> Interpreter<'a> {
     }
 
     /// A failure that the program does not account for must be the fault's.
-    fn excuse(&mut self, kind: ErrorKind, devices: &[usize]) -> Result<()> {
+    fn excuse(
+        &mut self,
+        (kind, text): &(ErrorKind, String),
+        action: &Action,
+        devices: &[usize],
+    ) -> Result<()> {
         let strike = self
             .strike
-            .filter(|strike| strike.excuses(kind, devices))
+            .filter(|strike| strike.excuses(*kind, action, devices))
             .context("it should have succeeded")?;
         ensure!(
-            !strike.strikes_once() || self.suspects.is_none(),
+            !strike.is_spent_by(text) || self.suspects.is_none(),
             "one fault has failed two operations"
         );
         let suspects = self.suspects.get_or_insert_with(|| devices.to_vec());
@@ -237,7 +268,7 @@ impl<'a> Interpreter<'a> {
             Action::Blend(salt, a, b, _) | Action::Stir(salt, a, b) => {
                 mix(at(a, index), *salt, at(b, index))
             }
-            Action::Fail(_) | Action::Barrier => unreachable!("these give no elements"),
+            Action::Fail(..) | Action::Barrier => unreachable!("these give no elements"),
         };
         (0..action.parts().last().map_or(0, |part| part.range.len())).map(element).collect()
     }

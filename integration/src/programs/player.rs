@@ -13,7 +13,7 @@ use super::faults::Strike;
 use super::gates::{Fate, Gates, Mask};
 use super::log::{Action, Entry, Event, Log, Part, SHARED, outcome};
 use super::oracle::{surely_fits, units};
-use super::program::{Move, Program, Step};
+use super::program::{Move, Program, Step, UNIT_LEN};
 use crate::kernels::{blend, closure, stir};
 use crate::lab::Lab;
 
@@ -64,6 +64,8 @@ pub(super) struct Player<'a> {
     /// What the enclosing invocations wait for.
     enclosing: Vec<usize>,
     invocations: usize,
+    /// Operations keep clones of it.
+    kept: Arc<()>,
 }
 
 impl<'a> Player<'a> {
@@ -87,6 +89,7 @@ impl<'a> Player<'a> {
             gate_events: Vec::new(),
             enclosing: Vec::new(),
             invocations: 0,
+            kept: Arc::default(),
         }
     }
 
@@ -114,6 +117,14 @@ impl<'a> Player<'a> {
             *found =
                 outcome(read.map_or_else(|| fence.wait().map(|()| Vec::new()), Readback::wait));
         }
+        if self
+            .table
+            .runtime
+            .simulator()
+            .is_ok_and(|simulator| simulator.pending_faults().is_empty())
+        {
+            self.log.0.push(Entry::Struck);
+        }
         self.log
     }
 
@@ -130,7 +141,8 @@ impl<'a> Player<'a> {
         }
         // Each failure is looked at through its fence, afterwards.
         let stopped = self.table.runtime.clone().shutdown();
-        self.note(format!("shutdown: {stopped:?}"));
+        assert_eq!(Arc::strong_count(&self.kept), 1, "a kept value has outlived the shutdown");
+        self.log.0.push(Entry::ShutDown(outcome(stopped)));
     }
 
     fn play_steps(&mut self, mut steps: &[Step]) {
@@ -197,8 +209,11 @@ impl<'a> Player<'a> {
             }
             Move::NewGate => self.new_gate(random, device)?,
             Move::OpenGate => self.open(1 << random.choice(0..self.gate_events.len())?),
-            Move::Wait => self.wait(self.recent_event(random)?),
-            Move::Poll => _ = self.events[self.recent_event(random)?].fence.poll(),
+            Move::Wait => self.wait(self.recent_event(random)?, random.bool()),
+            Move::Poll => {
+                let event = self.recent_event(random)?;
+                self.log.0.push(Entry::Waited(event, outcome(self.events[event].fence.poll()?)));
+            }
             Move::Strike => self.log.0.push(Entry::Strike(Strike::plant(
                 self.table.lab?,
                 self.table.runtime,
@@ -243,7 +258,10 @@ impl<'a> Player<'a> {
             .filter(|other| other.device == device && other.owners == 0 && !is_ungated);
         let mask = freed.fold(0, |mask, other| mask | other.mask);
 
-        let buffer = self.table.runtime.devices()[device].alloc(len);
+        let padded = (units(len) * self.table.program.unit_bytes / 8) as usize;
+        let padding = if padded > len + UNIT_LEN { padded - len } else { 0 };
+        let buffer = self.table.runtime.devices()[device].alloc(len + padding);
+        let buffer = buffer.and_then(|buffer| Ok(buffer.split([len, padding])?.swap_remove(0)));
         self.log.0.push(Entry::Alloc {
             device,
             len,
@@ -345,7 +363,9 @@ impl<'a> Player<'a> {
             }
             Move::Stir => pick(Some(device))
                 .map(|(source, from)| (Action::Stir(value, from, to), vec![source, target]))?,
-            _ => self.table.program.has_failures.then(|| (Action::Fail(to), vec![target]))?,
+            _ => {
+                self.table.program.has_failures.then(|| (Action::Fail(value, to), vec![target]))?
+            }
         };
         self.operate(random, device, action, &buffers);
         Some(())
@@ -374,6 +394,9 @@ impl<'a> Player<'a> {
         };
         if let Some(event) = given {
             queue = queue.after(&self.events[event].fence);
+        }
+        if random.u8(..32) == 0 {
+            queue = queue.keep(Arc::clone(&self.kept));
         }
         let after = Vec::from_iter(self.enclosing.iter().copied().chain(given));
         let (fence, read) = match self.submit(&queue, &action, buffers, random.bool()) {
@@ -444,11 +467,11 @@ impl<'a> Player<'a> {
                 stir(queue, *salt, &source(0, from)?, &mut to)
             }
             // It unwinds without the panic hook, which would print.
-            (Action::Fail(_), Some(to)) => closure(queue, to, move || {
+            (&Action::Fail(number, _), Some(to)) => closure(queue, to, move || {
                 if panics {
-                    std::panic::resume_unwind(Box::new("planted"))
+                    std::panic::resume_unwind(Box::new(format!("planted {number}")))
                 } else {
-                    Err("planted".into())
+                    Err(format!("planted {number}").into())
                 }
             }),
             (Action::Read(from), _) => {
@@ -527,12 +550,18 @@ impl<'a> Player<'a> {
         }
     }
 
-    fn wait(&mut self, event: usize) {
+    fn wait(&mut self, event: usize, is_async: bool) {
         // Another thread's work may lie behind any of our gates, and ours behind theirs.
         let mask = if self.table.program.is_crowded { Mask::MAX } else { self.events[event].mask };
         if self.invocations == 0 {
             self.open(mask);
-            self.log.0.push(Entry::Waited(event, outcome(self.events[event].fence.wait())));
+            let fence = &self.events[event].fence;
+            let waited = if is_async {
+                futures::executor::block_on(fence.into_future())
+            } else {
+                fence.wait()
+            };
+            self.log.0.push(Entry::Waited(event, outcome(waited)));
         }
     }
 }

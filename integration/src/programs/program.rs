@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-/// The pool's unit, which holds 32 elements.
-pub(super) const UNIT_BYTES: u64 = 256;
+/// The elements in a unit of memory.
+pub(super) const UNIT_LEN: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Move {
@@ -66,6 +66,8 @@ pub struct Program {
     pub(super) seed: u64,
     pub(super) devices: usize,
     pub(super) capacity: u64,
+    /// A unit is the pool's own 256 bytes, or is padded so that the pool must grow by pages.
+    pub(super) unit_bytes: u64,
     pub(super) queue_depth: usize,
     /// The most elements in a buffer. At 32, all blocks have one size, and what fits is exact.
     pub(super) len_max: usize,
@@ -97,14 +99,16 @@ impl Program {
         }
         let len_max = [32, 32, 100][random.usize(..3)];
         let units = if random.u8(..4) == 0 {
-            4096
+            1024
         } else {
             random.u64(3..12) * thread_count as u64 * (len_max as u64 / 32)
         };
+        let unit_bytes = if random.u8(..4) < 1 + u8::from(has_fault) { 2 << 20 } else { 256 };
         Self {
             seed,
             devices: [1, 2, 2, 2, 3, 3, 4, random.usize(5..=8)][random.usize(..8)],
-            capacity: units * UNIT_BYTES,
+            capacity: units * unit_bytes,
+            unit_bytes,
             // A full stream behind a closed gate is a stall that the program has asked for.
             queue_depth: if has_gates { 4096 } else { [1, 3, 4096][random.usize(..3)] },
             len_max,
@@ -120,12 +124,18 @@ impl Program {
             seed,
             devices,
             capacity: u64::MAX,
+            unit_bytes: 256,
             queue_depth: 0,
             len_max: 100,
             has_failures: false,
             is_crowded: true,
             threads,
         }
+    }
+
+    /// Whether other threads' buffers may fill a device.
+    pub(super) fn may_be_crowded_out(&self) -> bool {
+        self.is_crowded && self.capacity / self.unit_bytes < 1024
     }
 
     /// Whether one thread submits it all.

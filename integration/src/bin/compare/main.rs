@@ -38,6 +38,17 @@ const SCALINGS: [(&str, &str); 9] = [
     ("indep 1000000 --buffers 64", "indep 1000000 --buffers 100000"),
 ];
 
+/// Our workloads that no peer has.
+const INTERFACES: [&str; 7] = [
+    "closures 20000",
+    "invoke 20000",
+    "streams 20000",
+    "threads 20000",
+    "rttawait 2000",
+    "readback 2000",
+    "readback 8 --bytes 16777216",
+];
+
 /// Compares fencework with its peers. `integration/bench` builds them and runs this.
 #[derive(Parser)]
 struct Options {
@@ -45,9 +56,9 @@ struct Options {
     #[arg(long)]
     peers: PathBuf,
     /// Processes for each contestant, of three timed runs each
-    #[arg(long, default_value_t = 11, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Run only these workloads, or `scaling`
+    /// Run only these workloads, `scaling` or `interfaces`
     only: Vec<String>,
 }
 
@@ -155,6 +166,17 @@ fn main() -> Result<()> {
     println!("|---|{}", "--:|".repeat(PEERS.len() + 2));
     for workload in WORKLOADS.into_iter().filter(|(name, ..)| is_chosen(name)) {
         println!("{}", compare(&options, &ours, workload)?);
+    }
+    if is_chosen("interfaces") {
+        println!("\n| Workload | ns |\n|---|--:|");
+        let times = race(
+            &INTERFACES.map(|arguments| Contestant::new(&ours, arguments, None)),
+            options.rounds,
+        )?;
+        INTERFACES
+            .iter()
+            .zip(times)
+            .for_each(|(name, times)| println!("| `{name}` | {:.0} |", median(times)));
     }
     if is_chosen("scaling") {
         println!("\n| Small | ns | Large | ns | Large / small |\n|---|--:|---|--:|--:|");

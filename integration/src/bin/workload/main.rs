@@ -1,14 +1,16 @@
 //! Times one workload through the public API, with default settings, and checks its result.
 
+mod interfaces;
 mod scheduling;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
+use fencework::Runtime;
 use fencework::sim::Simulation;
 use fencework::topology::Topology;
-use fencework::{Device, Runtime};
+use futures::executor::block_on;
 
 /// Timed runs, after one to warm up.
 const RUNS: usize = 3;
@@ -34,6 +36,18 @@ enum Workload {
     Rtt,
     /// Submit one operation and poll its fence
     RttPoll,
+    /// Submit one operation and await it
+    RttAwait,
+    /// `chain`, as host closures
+    Closures,
+    /// `chain`, with each four operations an invocation
+    Invoke,
+    /// `chain`, in turn on two streams
+    Streams,
+    /// `chain`, from four threads with a buffer each
+    Threads,
+    /// Upload `--bytes` from a slice, read them back, and wait
+    Readback,
 }
 
 /// Prints `S <nanoseconds for each operation>` for each timed run.
@@ -49,6 +63,9 @@ struct Options {
     /// The buffers that `indep` goes round
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u64).range(1..))]
     buffers: u64,
+    /// What `readback` moves each way
+    #[arg(long, default_value_t = 8)]
+    bytes: usize,
     /// Run on the first GPU, and not on host devices
     #[arg(long)]
     cuda: bool,
@@ -58,7 +75,8 @@ struct Options {
 }
 
 impl Options {
-    fn run(&self, devices: &[Device]) -> Result<Duration> {
+    fn run(&self, runtime: &Runtime) -> Result<Duration> {
+        let devices = runtime.devices();
         let (device, n) = (&devices[0], self.operations);
         match self.workload {
             Workload::Chain => scheduling::independent(device, n, 1),
@@ -69,6 +87,14 @@ impl Options {
             Workload::ChurnFull => scheduling::churn(device, n, scheduling::TEMPORARY_LEN),
             Workload::Rtt => scheduling::round_trips(device, n, |fence| fence.wait()),
             Workload::RttPoll => scheduling::round_trips(device, n, scheduling::poll),
+            Workload::RttAwait => {
+                scheduling::round_trips(device, n, |fence| block_on(fence.into_future()))
+            }
+            Workload::Closures => interfaces::closures(device, n),
+            Workload::Invoke => interfaces::invocations(runtime, n),
+            Workload::Streams => interfaces::streams(device, n),
+            Workload::Threads => interfaces::threads(device, n),
+            Workload::Readback => interfaces::readback(device, n, self.bytes),
         }
     }
 }
@@ -86,9 +112,9 @@ fn main() -> Result<()> {
     };
     let runtime = builder.build()?;
     let bystanders = scheduling::bystanders(&runtime.devices()[0], options.live)?;
-    options.run(runtime.devices())?;
+    options.run(&runtime)?;
     for _ in 0..RUNS {
-        let time = options.run(runtime.devices())?;
+        let time = options.run(&runtime)?;
         println!("S {:.2}", time.as_nanos() as f64 / options.operations as f64);
     }
     drop(bystanders);

@@ -11,13 +11,13 @@ pub const TEMPORARY_LEN: usize = (64 << 10) / 8;
 const CELLS: usize = 8;
 
 /// One-element buffers with these values, ready for use.
-fn cells(device: &Device, values: impl IntoIterator<Item = u64>) -> Result<Vec<Buffer<u64>>> {
+pub fn cells(device: &Device, values: impl IntoIterator<Item = u64>) -> Result<Vec<Buffer<u64>>> {
     let cells = values.into_iter().map(|value| device.full(value, 1)).collect::<Result<_, _>>()?;
     device.barrier()?.wait()?;
     Ok(cells)
 }
 
-fn check(cell: &Buffer<u64>, expected: u64) -> Result<()> {
+pub fn check(cell: &Buffer<u64>, expected: u64) -> Result<()> {
     let found = cell.read()?.wait()?[0];
     let has_data = cell.device().backend() != Backend::Simulated;
     ensure!(found == expected || !has_data, "WRONG: a cell holds {found}, not {expected}");
