@@ -86,8 +86,8 @@ fn a_grid_has_three_dimensions(lab: &Lab) -> Result<()> {
     let (rt, [device]) = lab.start()?;
     let mut cells = device.alloc(9 * 5 * 3)?;
     coordinates(&device, 9, 5, 3, &mut cells)?;
-    let expected = (0..3)
-        .flat_map(|z| (0..5).flat_map(move |y| (0..9).map(move |x| x + 100 * y + 10_000 * z)));
+    let expected =
+        (0..9 * 5 * 3).map(|index| index % 9 + 100 * (index / 9 % 5) + 10_000 * (index / 45));
     assert_eq!(get(&cells), Vec::from_iter(expected));
     rt.shutdown()
 }
