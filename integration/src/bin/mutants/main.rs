@@ -43,6 +43,9 @@ fn patched_copy(root: &Path, copy: &Path) -> Result<()> {
         .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         .current_dir(root)
         .output()?;
+    if copy.exists() {
+        fs::remove_dir_all(copy)?;
+    }
     ensure!(listed.status.success(), "{} is not a git checkout", root.display());
     for file in str::from_utf8(&listed.stdout)?
         .split_terminator('\0')
@@ -66,12 +69,9 @@ fn patched_copy(root: &Path, copy: &Path) -> Result<()> {
             text = pattern.replace(&source, regex_lite::NoExpand(&mutated)).as_bytes().into();
         }
         text.extend(SWITCH.bytes().filter(|_| file == "topology/src/lib.rs"));
-        // An unchanged file keeps its time, and is not built again.
         let target = copy.join(file);
-        if fs::read(&target).ok().is_none_or(|old| old != text) {
-            fs::create_dir_all(target.parent().context("a file is in a folder")?)?;
-            fs::write(target, text)?;
-        }
+        fs::create_dir_all(target.parent().context("a file is in a folder")?)?;
+        fs::write(target, text)?;
     }
     Ok(())
 }
@@ -100,7 +100,7 @@ fn build(copy: &Path) -> Result<Vec<(String, PathBuf)>> {
     ]);
     let output = cargo
         .current_dir(copy)
-        .env("CARGO_TARGET_DIR", copy.join("target"))
+        .env("CARGO_TARGET_DIR", copy.with_file_name("mutants-target"))
         .stderr(Stdio::inherit())
         .output()?;
     ensure!(output.status.success(), "the patched copy does not build");
