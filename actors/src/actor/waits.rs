@@ -86,7 +86,9 @@ impl Waiter {
                 (streams, in_order) = (None, None);
             }
         }
-        for wait in &operation.waits[self.passed..] {
+        // Last first: an output's readers tend to end before an input's writer, and looking at them
+        // meanwhile takes a cache miss off the critical path.
+        for wait in operation.waits[..operation.waits.len() - self.passed].iter().rev() {
             if Some(wait.point.timeline) != in_order && !wait.point.is_complete() {
                 self.follow(wait.point, streams.as_deref_mut())?;
             }

@@ -37,12 +37,6 @@ impl Counter {
         self.value.load(Ordering::Acquire)
     }
 
-    /// Prepares for an `advance`.
-    #[inline]
-    pub fn prefetch(&self) {
-        crate::pacing::prefetch_for_write(std::ptr::from_ref(&self.value).cast());
-    }
-
     /// Only one thread at a time may call this.
     #[inline]
     pub fn advance(&self, value: u64) {

@@ -15,8 +15,7 @@ use super::scheduler::Context;
 use super::waits::{self, Blocker, Waiter};
 use crate::error::guarded;
 use crate::fence::Watch;
-use crate::mailbox::{Arrival, Mode, Operation, Reader};
-use crate::pacing::prefetch_for_write;
+use crate::mailbox::{Arrival, Operation, Reader};
 use crate::timeline::{Point, Timeline, TimelineRef, Wait};
 use crate::work::{Addresses, End, Issue, Progress};
 use crate::{Error, Result};
@@ -104,9 +103,9 @@ impl Lane {
     pub fn advance(&mut self, context: &mut Context, budget: u64) -> u64 {
         let mut steps = 0;
         if self.blocker.as_ref().is_none_or(Blocker::is_gone) {
-            let was_held = self.blocker.take().is_some();
+            self.blocker = None;
             self.reader.refresh();
-            while steps < budget && self.issue_next(context, was_held && steps == 0) {
+            while steps < budget && self.issue_next(context) {
                 steps += 1;
             }
         }
@@ -121,7 +120,7 @@ impl Lane {
 
     /// Whether it issued something.
     #[inline]
-    fn issue_next(&mut self, context: &mut Context, was_held: bool) -> bool {
+    fn issue_next(&mut self, context: &mut Context) -> bool {
         let Some(record) = self.reader.peek() else { return false };
         // SAFETY: this lane holds only operations, and this one has not completed.
         let operation = unsafe { Operation::at(record) };
@@ -135,9 +134,6 @@ impl Lane {
         if let Err(blocker) = self.waiter.pass(&operation, streams) {
             (self.blocker, self.is_armed) = (Some(blocker), false);
             return false;
-        }
-        if was_held && !is_deferred {
-            self.prefetch(&operation);
         }
         let outcome = match self.held_failure.take() {
             None => self.run(&operation, context),
@@ -194,17 +190,6 @@ impl Lane {
                 self.timeline.fail(self.issued() + 1, self.issued() + 1, cause);
                 true
             }
-        }
-    }
-
-    /// What a held operation writes, another core has probably just read. Taking those lines back
-    /// all at once, and not one after another, saves a third of a hop between devices.
-    fn prefetch(&self, operation: &Operation<'_>) {
-        self.timeline.completed.prefetch();
-        for access in operation.accesses.iter().filter(|access| access.mode != Mode::Read) {
-            // SAFETY: its waits have been passed, and it has not completed.
-            let address = access.slot.map(|slot| unsafe { slot.get() }.address + access.offset);
-            address.inspect(|&address| prefetch_for_write(address as *const u8));
         }
     }
 
