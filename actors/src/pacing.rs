@@ -44,15 +44,3 @@ impl Spinner {
 pub(crate) fn spin(times: u32) {
     (0..times).for_each(|_| hint::spin_loop());
 }
-
-/// Starts to take a cache line from whichever core holds it.
-#[inline]
-pub(crate) fn prefetch_for_write(address: *const u8) {
-    // The intrinsic falls back to a read prefetch unless the whole program is built for a newer CPU.
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and CPUs that lack this one ignore it.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    _ = address;
-}

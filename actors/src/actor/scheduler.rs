@@ -96,7 +96,7 @@ impl Scheduler {
         let is_simulated = backend.simulated().is_some();
         let device = Arc::clone(&core.devices[index]);
         let mut mail = device.bell.first_mail();
-        Self {
+        let mut scheduler = Self {
             memory: MemoryLane::new(mail.arrivals.remove(MEMORY_LANE), &*backend, &device.pool),
             context: Context {
                 backend,
@@ -114,13 +114,9 @@ impl Scheduler {
             mail,
             device,
             _core: Arc::clone(core),
-        }
-        .with_mail_read()
-    }
-
-    fn with_mail_read(mut self) -> Self {
-        self.read_mail();
-        self
+        };
+        scheduler.read_mail();
+        scheduler
     }
 
     /// Serves the pool, then gives each watched lane up to `budget` operations.

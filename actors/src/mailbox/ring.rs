@@ -11,8 +11,6 @@ use std::sync::atomic::Ordering;
 use crate::sync::{AtomicU64, Mutex};
 use crossbeam_utils::CachePadded;
 
-use crate::pacing::prefetch_for_write;
-
 /// Most lanes are never busy, so the first segment is small.
 const FIRST_SEGMENT_BYTES: usize = 512;
 const SEGMENT_BYTES: usize = 32 << 10;
@@ -264,4 +262,16 @@ unsafe fn follow_jumps(cursor: &mut *mut u8) -> usize {
         }
     }
     jumps
+}
+
+/// Starts to take a cache line from whichever core holds it.
+#[inline]
+fn prefetch_for_write(address: *const u8) {
+    // The intrinsic falls back to a read prefetch unless the whole program is built for a newer CPU.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and CPUs that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    _ = address;
 }

@@ -32,10 +32,6 @@ mod error {
     }
 }
 
-mod pacing {
-    pub fn prefetch_for_write(_: *const u8) {}
-}
-
 /// Counts its wake-ups, outside loom's sight so that it orders nothing.
 #[derive(Default)]
 struct Wakes(AtomicUsize);
