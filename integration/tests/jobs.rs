@@ -75,6 +75,16 @@ fn the_survivors_of_a_killed_rank_get_an_error_and_go_on() {
 }
 
 #[test]
+fn a_rank_that_stays_away_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let (passed, printed) = launch_in(folder.path(), 3, 3, &["late", "--timeout", "4"]);
+    assert_eq!(passed, [true; 3], "{printed:#?}");
+    let names = std::fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().file_name());
+    let lists = Vec::from_iter(names.filter(|name| name.to_string_lossy().contains("roll")));
+    assert!(lists.len() == 1 && lists[0].to_string_lossy().ends_with(".3"), "{lists:?}");
+}
+
+#[test]
 fn a_failed_attempt_leaves_nothing_that_the_next_would_take() {
     let folder = tempfile::tempdir().unwrap();
     let (passed, printed) = launch_in(folder.path(), 2, 3, &["absent", "--timeout", "1"]);

@@ -34,6 +34,7 @@ mod stages;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use column::{Column, Reads, Writes};
 pub use constant::Constant;
@@ -43,6 +44,7 @@ use session::{Clock, Worker};
 pub use stages::Chunk;
 use stages::Stages;
 
+use crate::home::Home;
 use crate::{Device, Error, ErrorKind, Result, Runtime};
 
 /// Stages that turn each row of the `I`nputs into a row of the `O`utputs.
@@ -60,6 +62,7 @@ type Report = dyn FnMut(&Progress) + Send;
 
 /// All of a pipeline that does not depend on its types.
 struct Shared {
+    home: Arc<Home>,
     stages: Stages,
     workers: Vec<Worker>,
     clock: Clock,
@@ -93,6 +96,7 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
         inputs.list(&mut given);
         outputs.list(&mut wanted);
         let shared = Shared {
+            home: Arc::clone(&runtime.devices()[0].handle.state.home),
             stages: Stages::new(given, wanted),
             workers: runtime.devices().iter().cloned().map(Worker::new).collect(),
             clock: Clock::of(runtime),
@@ -166,6 +170,11 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
 impl Shared {
     #[track_caller]
     fn check(&self) -> Result<()> {
+        let mut devices = self.workers.iter().map(|worker| &worker.device.handle.state);
+        if let Some(foreign) = devices.find(|device| !Arc::ptr_eq(&device.home, &self.home)) {
+            let why = format!("the pipeline was given device {} of another runtime", foreign.index);
+            return Err(Error::here(ErrorKind::WrongDevice, why));
+        }
         let lacks = [
             (self.workers.is_empty(), "a device"),
             (self.chunk_rows == Some(0), "chunks of at least one row"),

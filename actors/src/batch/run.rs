@@ -17,7 +17,8 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
     ///
     /// # Errors
     /// [`LengthMismatch`](ErrorKind::LengthMismatch) unless all inputs hold the same number of whole rows,
-    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if an output does not fit, and
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) if an output does not fit,
+    /// [`WrongDevice`](ErrorKind::WrongDevice) for a device of another runtime, and
     /// [`InvalidUse`](ErrorKind::InvalidUse) for a pipeline that is incomplete. The error comes with the batch.
     #[track_caller]
     pub fn run(&mut self, batch: I::Batch) -> Result<Run<'_, O>, Refused<I::Batch>> {

@@ -51,7 +51,7 @@ impl Clock {
 
 /// What a pipeline remembers of a device.
 pub(super) struct Worker {
-    device: Device,
+    pub device: Device,
     pace: Pace,
     /// Why it can run no chunk: it is lost, or some stage has no body for it.
     inability: Option<Error>,

@@ -8,7 +8,8 @@ use std::{env, fmt};
 use fencework_devices::cuda::nccl::{self, Id, Nccl};
 use fencework_topology::Space;
 
-use super::rendezvous::{self, Rendezvous};
+use super::rendezvous::{self, Board, Rendezvous, fixed_hash};
+use super::roll::Roll;
 use super::worker::Connect;
 use crate::{BoxError, Error, ErrorKind, Result};
 
@@ -41,8 +42,7 @@ type Function = dyn Fn(&str, Option<&[u8]>) -> Result<Vec<u8>, BoxError> + Send 
 
 #[derive(Clone)]
 enum Way {
-    Store(String, u16),
-    Folder(PathBuf),
+    Board(Board),
     Function(Arc<Function>),
     Mpi,
     /// The program's own `ncclComm_t`.
@@ -73,7 +73,7 @@ impl Job {
             rank,
             size,
             local_rank: rank,
-            way: Way::Folder(folder.into()),
+            way: Way::Board(Board::Folder(folder.into())),
             identity: String::new(),
         }
     }
@@ -141,8 +141,8 @@ impl Job {
             get(FOLDER_VARIABLE),
             store.filter(|_| get("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True")),
         ) {
-            (Some(folder), _) => Way::Folder(folder.into()),
-            (_, Some((host, port))) => Way::Store(host, port),
+            (Some(folder), _) => Way::Board(Board::Folder(folder.into())),
+            (_, Some((host, port))) => Way::Board(Board::Store(host, port)),
             _ if Self::is_mpi(launcher) && cfg!(feature = "mpi") => Way::Mpi,
             _ => Way::None(launcher),
         };
@@ -191,7 +191,7 @@ impl Job {
                 && LAUNCHERS
                     .iter()
                     .any(|(name, sign, _)| Self::is_mpi(name) && env::var_os(sign).is_some());
-            if !is_mpi || matches!(self.way, Way::Store(..)) {
+            if !is_mpi || matches!(self.way, Way::Board(Board::Store(..))) {
                 let why = "host devices in several processes need MPI: build with fencework's feature `mpi` and start with mpirun, or run one process with several host devices";
                 return Err(Error::new(ErrorKind::Unsupported, why));
             }
@@ -222,7 +222,7 @@ impl Job {
         }
         nccl::require().map_err(Error::from_backend)?;
         Ok(Box::new(move |link| {
-            let (size, patience) = (members.len(), link.patience);
+            let (size, patience, way) = (members.len(), link.patience, job.way.clone());
             let id = link.patiently(move || {
                 let own = (rank == 0).then(Id::new).transpose().map_err(Error::from_backend)?;
                 let meeting = Rendezvous {
@@ -233,8 +233,8 @@ impl Job {
                     patience,
                 };
                 let bytes = match &job.way {
-                    Way::Store(host, port) => meeting.in_store(host, *port),
-                    Way::Folder(folder) => meeting.in_folder(folder),
+                    Way::Board(Board::Store(host, port)) => meeting.in_store(host, *port),
+                    Way::Board(Board::Folder(folder)) => meeting.in_folder(folder),
                     Way::Function(function) => {
                         function(&key, meeting.own).map_err(Error::from_boxed)
                     }
@@ -251,6 +251,10 @@ impl Job {
                 };
                 bytes?.try_into().map(Id).map_err(wrong)
             })?;
+            if let Way::Board(board) = way {
+                let key = format!("fencework-roll-{:016x}", fixed_hash(id.0));
+                link.roll.get_or_init(|| Roll { board, key, rank, size, pause: link.roll_pause });
+            }
             Ok(Box::new(Nccl::connect(id, size, &[(gpu, rank)]).map_err(Error::from_backend)?))
         }))
     }

@@ -11,6 +11,7 @@ mod post;
 mod registry;
 mod remote;
 mod rendezvous;
+mod roll;
 mod store;
 mod team;
 mod worker;

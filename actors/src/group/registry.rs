@@ -29,6 +29,8 @@ pub(super) const SHARING_VARIABLE: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
 
 pub(crate) struct Groups {
     pub(super) patience: Duration,
+    /// Short enough that a missing rank is known before a stall report or a timeout.
+    pub(super) roll_pause: Duration,
     pub(super) busy: Arc<Busy>,
     job: Option<Job>,
     world: Mutex<Vec<Arc<Member>>>,
@@ -48,10 +50,16 @@ struct State {
 }
 
 impl Groups {
-    pub fn new(patience: Duration, job: Option<Job>, busy: &Arc<Busy>) -> Arc<Self> {
+    pub fn new(
+        patience: Duration,
+        stall_timeout: Duration,
+        job: Option<Job>,
+        busy: &Arc<Busy>,
+    ) -> Arc<Self> {
         let job = job.filter(|job| job.size > 1).map(Job::numbered);
         Arc::new(Self {
             patience,
+            roll_pause: (patience.min(stall_timeout) / 8).max(Duration::from_millis(50)),
             busy: Arc::clone(busy),
             job,
             world: Mutex::default(),

@@ -5,11 +5,12 @@
 
 use std::{ptr, slice};
 
-use fencework_devices::collective::{Call, Ends, HEADER_BYTES, Spec, Verb};
+use fencework_devices::collective::{Call, Communicator, Ends, HEADER_BYTES, Spec, Verb};
 
 use super::agreement::{Fields, disagreement, fields, list, name_of};
 use super::part::Item;
 use super::post::unanswered;
+use super::roll::RollCall;
 use super::worker::Link;
 use crate::{Error, ErrorKind, Result};
 
@@ -69,24 +70,13 @@ impl Turn<'_> {
         ends: Result<Ends>,
     ) -> Result<()> {
         let &Self { name, rank, size, number } = self;
-        let what = || {
-            format!(
-                "the other ranks in collective {number} of {name}, `{}` (one may have died, or be in another group's collective)",
-                name_of(spec.kind)
-            )
-        };
         link.with(|link, communicator| {
             let headers = communicator.scratch(size * HEADER_BYTES).map_err(Error::from_backend)?;
             let header = |rank: usize| headers.wrapping_add(rank * HEADER_BYTES);
-            let gather = Call {
-                verb: Verb::AllGather,
-                ends: Ends { send: header(rank) as u64, receive: headers as u64 },
-                bytes: HEADER_BYTES as u64,
-            };
             // SAFETY: the scratch memory is ours, and the caller vouches for the rest.
             unsafe {
                 write_header(header(rank), spec, ends.as_ref().err());
-                link.run(communicator, &[(0, gather)], &what, &|| Ok(()))?;
+                self.gather_headers(link, communicator, headers, spec)?;
                 let mut all =
                     slice::from_raw_parts(headers, size * HEADER_BYTES).chunks(HEADER_BYTES);
                 let first = all.next();
@@ -109,10 +99,65 @@ impl Turn<'_> {
                 if calls.is_empty() {
                     Ok(Ok(()))
                 } else {
-                    link.run(communicator, &calls, &what, &|| Ok(())).map(Ok)
+                    link.run(communicator, &calls, &|| self.awaited(spec, &[]), &|| Ok(())).map(Ok)
                 }
             }
         })?
+    }
+
+    /// Fetches the other ranks' headers, and meanwhile finds out whose are missing.
+    ///
+    /// # Safety
+    /// `headers` is scratch memory with room for each rank's, and holds this one's.
+    unsafe fn gather_headers(
+        &self,
+        link: &Link,
+        communicator: &mut dyn Communicator,
+        headers: *mut u8,
+        spec: &Spec,
+    ) -> Result<()> {
+        let header = |rank: usize| headers.wrapping_add(rank * HEADER_BYTES);
+        let call = |verb, receive: *mut u8| {
+            let ends = Ends { send: header(self.rank) as u64, receive: receive as u64 };
+            (0, Call { verb, ends, bytes: HEADER_BYTES as u64 })
+        };
+        if !communicator.has_shares() {
+            // Each header comes straight from its rank, so those that lack are of the missing ones.
+            let peers = (0..self.size).filter(|&peer| peer != self.rank);
+            let calls = Vec::from_iter(peers.clone().flat_map(|peer| {
+                [Verb::Receive(peer), Verb::Send(peer)].map(|verb| call(verb, header(peer)))
+            }));
+            // SAFETY: the same contract.
+            return unsafe {
+                peers.clone().for_each(|peer| ptr::write_bytes(header(peer), 0, HEADER_BYTES));
+                let lacks = |&peer: &usize| read_header(header(peer), peer).is_none();
+                let what = || self.awaited(spec, &Vec::from_iter(peers.clone().filter(lacks)));
+                link.run(communicator, &calls, &what, &|| Ok(()))
+            };
+        }
+        let roll = link.roll.get().map(|roll| roll.call(self.number));
+        let what = || self.awaited(spec, &roll.as_ref().map(RollCall::missing).unwrap_or_default());
+        let check = || {
+            roll.iter().for_each(RollCall::poll);
+            Ok(())
+        };
+        // SAFETY: the same contract.
+        unsafe { link.run(communicator, &[call(Verb::AllGather, headers)], &what, &check) }?;
+        roll.into_iter().for_each(RollCall::all_came);
+        Ok(())
+    }
+
+    fn awaited(&self, spec: &Spec, missing: &[usize]) -> String {
+        let who = match missing {
+            [] => "the other ranks in".into(),
+            _ => format!("{} to reach", list(missing.iter().copied())),
+        };
+        format!(
+            "{who} collective {} of {}, `{}` (a rank may have died, be late, or be in another group's collective)",
+            self.number,
+            self.name,
+            name_of(spec.kind)
+        )
     }
 
     /// Each message follows its header at once, since waiting for all headers would make one peer
@@ -127,7 +172,6 @@ impl Turn<'_> {
         addresses: Result<Vec<u64>>,
     ) -> Result<()> {
         let &Self { name, rank, number, .. } = self;
-        let what = || unanswered(rank, number, items.iter().map(|item| item.peer), name);
         let outcome = link.with(|link, communicator| {
             // A rank that has failed may have no memory, and still owes its peers their bytes.
             let spare = if addresses.is_err() {
@@ -171,6 +215,14 @@ impl Turn<'_> {
                     disagreement(message, &[(item.peer, sent), (rank, fields(&item.spec))])
                 });
                 mismatch.map_or(Ok(()), Err)
+            };
+            // A send gives no sign of its own, so it is suspected only once all receives have begun.
+            let what = || {
+                let heard = Vec::from_iter(received().map(|(item, _)| item.peer));
+                let is_silent = |item: &&Item| !item.is_send && !heard.contains(&item.peer);
+                let has_silent = items.iter().any(|item| is_silent(&item));
+                let suspects = items.iter().filter(|item| !has_silent || is_silent(item));
+                unanswered(rank, number, suspects.map(|item| item.peer), name)
             };
             // SAFETY: as above.
             unsafe { link.run(communicator, &calls, &what, &check) }?;

@@ -1,8 +1,8 @@
 //! The ways in which a group's first rank passes NCCL's id to the others. None listens on a port.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, RandomState};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -16,6 +16,14 @@ use crate::{Error, Result};
 const ID_BYTES: usize = 128;
 const PAUSE: Duration = Duration::from_millis(10);
 
+/// Where a job's processes can leave bytes for each other.
+#[derive(Clone)]
+pub(super) enum Board {
+    /// torchrun's, by its host and port.
+    Store(String, u16),
+    Folder(PathBuf),
+}
+
 pub(super) struct Rendezvous<'a> {
     pub key: &'a str,
     /// The first rank's.
@@ -23,6 +31,11 @@ pub(super) struct Rendezvous<'a> {
     pub rank: usize,
     pub size: usize,
     pub patience: Duration,
+}
+
+/// The same in all processes of one program.
+pub(super) fn fixed_hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 fn random_number() -> String {
@@ -147,10 +160,8 @@ pub(super) fn mpi(
     job_size: usize,
     key: &str,
 ) -> Result<Box<dyn Communicator + Send>> {
-    let tag =
-        std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default().hash_one(key) as u16;
     Ok(Box::new(
-        fencework_devices::collective::mpi::Mpi::connect(members, job_size, tag)
+        fencework_devices::collective::mpi::Mpi::connect(members, job_size, fixed_hash(key) as u16)
             .map_err(Error::from_backend)?,
     ))
 }

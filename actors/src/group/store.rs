@@ -9,9 +9,10 @@ const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const WAIT: u8 = 6;
+const APPEND: u8 = 9;
 const MAGIC: u32 = 0x3C85_F7CE;
 /// No value of ours is longer.
-const VALUE_BYTES_MAX: u64 = 1024;
+const VALUE_BYTES_MAX: u64 = 16 << 20;
 
 pub(super) struct Store(TcpStream);
 
@@ -27,7 +28,16 @@ impl Store {
     }
 
     pub fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        self.0.write_all(&[&[SET][..], &counted(key.as_bytes()), &counted(value)].concat())
+        self.write(SET, key, value)
+    }
+
+    /// A key that is not there starts empty.
+    pub fn append(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.write(APPEND, key, value)
+    }
+
+    fn write(&mut self, opcode: u8, key: &str, value: &[u8]) -> io::Result<()> {
+        self.0.write_all(&[&[opcode][..], &counted(key.as_bytes()), &counted(value)].concat())
     }
 
     /// Waits until the key is there.

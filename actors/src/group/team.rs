@@ -1,7 +1,6 @@
 //! What a group's ranks in this process share.
 
 use std::collections::HashMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,6 +14,7 @@ use super::local::{self, Engine, Ring};
 use super::part::{Channel, Item, Posting};
 use super::post::Post;
 use super::remote::Turn;
+use super::rendezvous::fixed_hash;
 use super::worker::{Link, Worker};
 use crate::error::guarded;
 use crate::timeline::{TimelineRef, TimelineSource};
@@ -74,10 +74,7 @@ impl Team {
     }
 
     pub fn key_of_subgroup(&self, ranks: &[usize], times: u64) -> String {
-        // Its keys are fixed, so all processes of one program get the same.
-        let mut hasher = DefaultHasher::new();
-        (&self.key, ranks, times).hash(&mut hasher);
-        format!("{:016x}", hasher.finish())
+        format!("{:016x}", fixed_hash((&self.key, ranks, times)))
     }
 
     #[inline]
@@ -291,22 +288,22 @@ impl Team {
         let seat = |rank, channel: usize| {
             seats.get(&rank).map(|&(device, lanes)| (device, lanes[channel]))
         };
-        let Some(Local { hall, post, .. }) = self.local() else {
-            let channels = seats.keys().flat_map(|&rank| {
-                [Channel::Collectives, Channel::Messages].map(|channel| (rank, channel))
-            });
-            let waiting = channels.filter_map(|(rank, channel)| {
-                let (index, number) =
-                    (channel as usize, self.ended(rank, channel).completed.get() + 1);
-                let what = format!(
-                    "other processes to take part in {} {number} of {}",
-                    ["collective", "exchange"][index],
-                    self.name
-                );
-                Some((seat(rank, index)?, (what, None)))
-                    .filter(|_| number <= self.sent[index].load(Ordering::Relaxed))
-            });
-            return waiting.collect();
+        let Local { hall, post, .. } = match &self.reach {
+            Reach::Local(local) => &**local,
+            Reach::Remote(channels) => {
+                let lanes = seats.keys().flat_map(|&rank| [(rank, 0), (rank, 1)]);
+                let waiting = lanes.filter_map(|(rank, channel)| {
+                    let (worker, ended) = &channels[channel];
+                    let number = ended.completed.get() + 1;
+                    let what = worker.awaited().unwrap_or_else(|| {
+                        let operation = ["collective", "exchange"][channel];
+                        format!("the other ranks in {operation} {number} of {}", self.name)
+                    });
+                    Some((seat(rank, channel)?, (what, None)))
+                        .filter(|_| number <= self.sent[channel].load(Ordering::Relaxed))
+                });
+                return waiting.collect();
+            }
         };
         let collectives = hall.waiting(&self.name).into_iter().flat_map(|(missing, what)| {
             let (late, present) = (

@@ -1,13 +1,16 @@
 //! The thread that drives one communicator, so that no actor ever waits for another rank.
 
+use std::cell::OnceCell;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use fencework_devices::collective::{Call, Communicator};
+use parking_lot::Mutex;
 
 use super::Groups;
+use super::roll::Roll;
 use crate::error::guarded;
 use crate::ledger::DeviceState;
 use crate::mailbox::Busy;
@@ -16,6 +19,8 @@ use crate::{Error, Result, threads};
 
 /// Between two polls of a call that has long been under way.
 const PAUSE_MAX: Duration = Duration::from_micros(200);
+/// Between two notes of what a long wait is for.
+const NOTE_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) type Connect = Box<dyn FnOnce(&Link) -> Result<Box<dyn Communicator>> + Send>;
 
@@ -27,6 +32,7 @@ pub(super) enum Order {
 pub(super) struct Worker {
     orders: Sender<Order>,
     busy: Arc<Busy>,
+    awaited: Arc<Mutex<Option<String>>>,
 }
 
 /// A worker's own end.
@@ -36,6 +42,10 @@ pub(super) struct Link {
     aborted: Arc<OnceLock<Error>>,
     groups: Weak<Groups>,
     pub patience: Duration,
+    pub roll_pause: Duration,
+    /// Connecting sets it, where the job has a board.
+    pub roll: OnceCell<Roll>,
+    awaited: Arc<Mutex<Option<String>>>,
     /// Those of the communicator's ranks, by rising index.
     devices: Vec<Arc<DeviceState>>,
     name: String,
@@ -51,13 +61,26 @@ impl Worker {
         connect: Option<Connect>,
     ) -> Result<(Self, Sender<Order>, JoinHandle<()>)> {
         let ((orders, received), busy) = (mpsc::channel(), Arc::clone(&groups.busy));
-        let (aborted, patience, name, groups) =
-            (Arc::clone(aborted), groups.patience, name.to_owned(), Arc::downgrade(groups));
+        let (aborted, name) = (Arc::clone(aborted), name.to_owned());
+        let (patience, roll_pause, groups) =
+            (groups.patience, groups.roll_pause, Arc::downgrade(groups));
         devices.sort_by_key(|device| device.index);
-        let worker = Self { orders: orders.clone(), busy: Arc::clone(&busy) };
+        let worker =
+            Self { orders: orders.clone(), busy: Arc::clone(&busy), awaited: Arc::default() };
+        let awaited = Arc::clone(&worker.awaited);
         let serve = move || {
-            let mut link =
-                Link { communicator: None, connect, aborted, groups, patience, devices, name };
+            let mut link = Link {
+                communicator: None,
+                connect,
+                aborted,
+                groups,
+                patience,
+                roll_pause,
+                roll: OnceCell::new(),
+                awaited,
+                devices,
+                name,
+            };
             while let Ok(Order::Work(work)) = next_order(&received) {
                 work(&mut link);
                 link.communicator.take_if(|_| link.aborted.get().is_some());
@@ -67,6 +90,11 @@ impl Worker {
             communicator.into_iter().for_each(Communicator::close);
         };
         Ok((worker, orders, threads::spawn("group", serve)?))
+    }
+
+    /// What it has long been waiting for, if anything.
+    pub fn awaited(&self) -> Option<String> {
+        self.awaited.lock().clone()
     }
 
     pub fn send(&self, work: impl FnOnce(&mut Link) + Send + 'static) {
@@ -190,17 +218,27 @@ impl Link {
         what: &dyn Fn() -> String,
         mut is_done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        let start = Instant::now();
-        while !is_done().map_err(|cause| cause.within(format_args!("waiting for {}", what())))? {
-            self.check_not_aborted()?;
-            match start.elapsed() {
-                waited if waited > self.patience => {
+        let (start, mut noted) = (Instant::now(), Duration::ZERO);
+        let mut wait = || {
+            let waiting = |cause: Error| cause.within(format_args!("waiting for {}", what()));
+            while !is_done().map_err(waiting)? {
+                self.check_not_aborted()?;
+                let waited = start.elapsed();
+                if waited > self.patience {
                     return Err(super::team::timed_out(self.patience, &what()));
                 }
-                waited if waited > 20 * PAUSE_MAX => thread::sleep((waited / 64).min(PAUSE_MAX)),
-                _ => thread::yield_now(),
+                if waited > noted + NOTE_PAUSE {
+                    (noted, *self.awaited.lock()) = (waited, Some(what()));
+                }
+                match waited > 20 * PAUSE_MAX {
+                    true => thread::sleep((waited / 64).min(PAUSE_MAX)),
+                    false => thread::yield_now(),
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        };
+        let outcome = wait();
+        *self.awaited.lock() = None;
+        outcome
     }
 }

@@ -80,7 +80,12 @@ impl Core {
             helper,
             budgets,
             files,
-            groups: Groups::new(builder.group_timeout, builder.job.clone(), &busy),
+            groups: Groups::new(
+                builder.group_timeout,
+                builder.stall_timeout,
+                builder.job.clone(),
+                &busy,
+            ),
             busy,
             semaphores: Mutex::new(Some(Vec::new())),
         });

@@ -219,7 +219,7 @@ pub trait Communicator {
     /// Memory that both the host and the calls can use, until this is called again.
     fn scratch(&mut self, bytes: usize) -> Result<*mut u8>;
 
-    /// Whether it has gathers and scatters of any size.
+    /// Whether it has gathers and scatters.
     fn has_shares(&self) -> bool;
 
     /// Ends it in good order, with no call under way.

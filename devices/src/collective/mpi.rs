@@ -154,16 +154,6 @@ impl Mpi {
                     }
                     call!(MPI_Bcast(receive, count, byte, root as c_int, communicator))?;
                 }
-                Verb::AllGather => call!(MPI_Iallgather(
-                    in_place(),
-                    0,
-                    byte,
-                    receive,
-                    count,
-                    byte,
-                    communicator,
-                    &mut request
-                ))?,
                 Verb::Send(peer) => {
                     let staged =
                         std::slice::from_raw_parts(send.cast::<u8>(), bytes as usize).to_vec();
@@ -196,7 +186,9 @@ impl Mpi {
                         &mut request
                     ))?
                 }
-                Verb::ReduceScatter(_) => unreachable!("it says that it has no shares"),
+                Verb::AllGather | Verb::ReduceScatter(_) => {
+                    unreachable!("it says that it has no shares")
+                }
             }
             self.requests.push(request);
         }

@@ -19,6 +19,8 @@ enum Script {
     Pipelines,
     /// The last rank is killed, and the others go on without it where they can
     Killed,
+    /// Rank 1 connects, and then is late for one collective, and stays away from the next
+    Late,
     /// The last rank never connects
     Absent,
     /// A message has another length than its receive
@@ -49,9 +51,29 @@ fn killed(world: &Group) -> Result<()> {
     }
     let mut data = world.device().full(1u64, 1)?;
     world.all_reduce(&mut data, Reduction::Sum)?;
-    assert_fails!(data.read()?.wait(), Aborted, "the other ranks in collective");
+    assert_fails!(data.read()?.wait(), Aborted, "collective", "`all_reduce`");
     let survivors = world.subgroup(&Vec::from_iter(0..world.size() - 1))?;
     ranks::every_collective(&survivors, 5)
+}
+
+/// Stall reports and then the timeout name the rank that is missing.
+fn late(rt: &Runtime, world: &Group, timeout: Duration) -> Result<()> {
+    world.barrier()?.wait()?;
+    if world.rank() == 1 {
+        std::thread::sleep(timeout / 3);
+        world.barrier()?.wait()?;
+        std::thread::sleep(timeout * 3 / 2);
+        return Ok(());
+    }
+    world.barrier()?.wait()?;
+    let (barrier, line) = (world.barrier()?, line!());
+    let cause = "rank 1 to reach collective 3 of the world, `barrier`";
+    let report = std::iter::repeat_with(|| rt.stall_report())
+        .inspect(|_| std::thread::sleep(timeout / 100))
+        .find(|report| report.contains(cause) || report.is_empty());
+    assert!(report.is_some_and(|report| report.contains(&format!("rank.rs:{line}:"))));
+    assert_fails!(barrier.wait(), Aborted, cause);
+    Ok(())
 }
 
 fn wrong_message(world: &Group) -> Result<()> {
@@ -117,6 +139,7 @@ fn main() -> Result<()> {
             Script::Disagreements => ranks::disagreements(&world)?,
             Script::Pipelines => ranks::pipelines(&world)?,
             Script::Killed => killed(&world)?,
+            Script::Late => late(&rt, &world, timeout)?,
             Script::Absent => _ = assert_fails!(world.barrier()?.wait(), Aborted, "to connect"),
             Script::WrongMessage => wrong_message(&world)?,
             Script::Wrapped => wrapped(&world)?,

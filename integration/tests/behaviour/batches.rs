@@ -204,6 +204,8 @@ fn misuse_is_refused_and_loses_nothing(lab: &Lab) -> Result<()> {
     let (x, y, empty) = (Value::new(1), Value::new(1), Value::new(0));
     let new = || Pipeline::new(&rt, x, y);
     assert_fails!(new().run(vec![]), InvalidUse, "an output is the column made at");
+    let other = Runtime::host(1)?;
+    assert_fails!(new().devices(other.devices()).run(vec![1]), WrongDevice, "another runtime");
     assert_fails!(new().stage(y, (), |_, _, ()| Ok(())), InvalidUse, "no earlier stage");
     assert_fails!(new().stage((), x, |_, (), _| Ok(())), InvalidUse, "already has a value");
     assert_fails!(
