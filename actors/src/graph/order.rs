@@ -48,7 +48,8 @@ pub(super) fn analyse(program: &Program, home: &Arc<Home>) -> (Order, Clocks) {
     let mut clocks =
         Clocks { chains: Vec::new(), others: Vec::new(), chain_count: program.tracks.len() };
     let mut hazards = Hazards::new(program, home);
-    let (mut edges, mut is_gated) = (Vec::new(), Vec::<bool>::new());
+    let (mut edges, mut is_gated, mut group_lanes) =
+        (Vec::new(), Vec::<bool>::new(), HashMap::new());
     let (mut latest, mut starts, mut ends) =
         (HashMap::<usize, usize>::new(), vec![false; count], vec![false; count]);
     for (index, node) in program.nodes.iter().enumerate() {
@@ -59,15 +60,23 @@ pub(super) fn analyse(program: &Program, home: &Arc<Home>) -> (Order, Clocks) {
                 || matches!(node.action, Action::Group(..))
                 || earlier.iter().chain(previous).any(|&other| is_gated[other]),
         );
-        // A transfer that may be gated gets a lane of its own, and so is in order with no other.
-        let chain = node.track.filter(|&track| {
-            !is_gated[index]
-                || program.tracks[track].class.is_none_or(|class| class == Class::Compute)
-        });
-        let chain = chain.unwrap_or_else(|| {
+        let mut new_chain = || {
             clocks.chain_count += 1;
             clocks.chain_count - 1
-        });
+        };
+        let chain = match &node.action {
+            Action::Group(member, posting) => {
+                *group_lanes.entry(member.lane_of(posting)).or_insert_with(new_chain)
+            }
+            // A transfer that may be gated gets a lane of its own, and so is in order with no other.
+            _ => node
+                .track
+                .filter(|&track| {
+                    !is_gated[index]
+                        || program.tracks[track].class.is_none_or(|class| class == Class::Compute)
+                })
+                .unwrap_or_else(&mut new_chain),
+        };
         let mut clock = latest
             .insert(chain, index)
             .map_or_else(Rc::default, |previous| Rc::clone(&clocks.others[previous]));

@@ -162,6 +162,11 @@ impl Group {
 }
 
 impl Member {
+    /// The device and the lane, on which such operations run in order.
+    pub fn lane_of(&self, posting: &Posting) -> (usize, usize) {
+        (self.device.index, self.lanes[posting.channel() as usize].0)
+    }
+
     /// `queue` is of its device, and on no stream.
     #[track_caller]
     pub fn post(

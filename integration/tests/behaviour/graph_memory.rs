@@ -1,6 +1,6 @@
 //! A graph's memory is planned tightly, known beforehand, shared and given back.
 
-use fencework::{Device, Graph};
+use fencework::{Device, Graph, Reduction};
 
 use crate::graphs::plus;
 use crate::prelude::*;
@@ -8,6 +8,7 @@ use crate::prelude::*;
 on_every_backend!(
     temporaries_share_bytes_only_where_they_are_ordered,
     a_side_transfer_does_not_spoil_the_plan,
+    what_a_collective_has_read_is_free_once_a_later_one_is_awaited,
     graphs_share_memory_and_give_it_back,
     instances_run_at_once,
     a_graph_that_cannot_fit_is_refused_cleanly,
@@ -58,6 +59,24 @@ fn a_side_transfer_does_not_spoil_the_plan(lab: &Lab) -> Result<()> {
         (2048 + 256, 512, 512)
     );
     assert_eq!((graph.footprint(&d1).total(), d0.memory().reserved, d0.memory().live), (0, 0, 0));
+    rt.shutdown()
+}
+
+fn what_a_collective_has_read_is_free_once_a_later_one_is_awaited(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let (world, mut sum) = (rt.world()?.remove(0), device.zeros(1)?);
+    let mut graph = rt.record("rounds", &mut sum, |sum| {
+        (0..8).try_for_each(|round| {
+            let (mut sent, mut step) = (device.alloc(128)?, device.alloc(1)?);
+            offset(&device, round, &device.zeros(128)?, &mut sent)?;
+            world.broadcast(&mut sent, 0)?;
+            offset(&device, 1, &sent.slice(..1)?, &mut step)?;
+            world.all_reduce(&mut step, Reduction::Sum)?;
+            add(&device, &step, sum).map(drop)
+        })
+    })?;
+    graph.replay(&mut sum)?;
+    assert_eq!((get(&sum), graph.footprint(&device).temporaries), (vec![36], 2048));
     rt.shutdown()
 }
 
