@@ -1,10 +1,12 @@
 //! Times a lane's operations: by the device's own clock where it has one, and else by the actor's.
 
 use std::collections::VecDeque;
+use std::iter;
 
 use fencework_devices::{Stamp, StreamId, Streams};
 
-use super::{Event, Span, Track};
+use super::{Event, Span, Tracer, Track};
+use crate::ledger::Class;
 use crate::mailbox::Operation;
 use crate::timeline::{Point, Timeline};
 
@@ -90,33 +92,30 @@ impl LaneTrace {
         mut streams: Option<&mut dyn Streams>,
     ) {
         let (Track { tracer, queue }, header) = (&self.track, operation.header());
-        let (due, moments) =
-            self.issued.pop_front().expect("each operation ends before it completes");
-        let times = moments.map(|moment| match moment {
+        let &(due, [start, end]) = self.issued.front().expect("it has ended");
+        let mut time_of = |moment| match moment {
             Moment::At(time) => time,
-            Moment::Stamped(stamp) => {
-                let time =
-                    streams.as_mut().and_then(|streams| streams.read(stamp, tracer.started).ok());
-                time.map_or_else(|| tracer.now(), |time| time.as_nanos() as u64)
-            }
-        });
-        let span = Span {
-            place: (own.id, value),
-            name: header.name,
-            site: header.site,
-            class: header.class,
-            other: header.other,
-            has_failed: own.failure(value, value).is_some(),
-            bytes: if header.class == crate::ledger::Class::Compute {
-                0
-            } else {
-                operation.bytes_moved()
-            },
-            times,
-            due,
+            Moment::Stamped(stamp) => read_stamp(tracer, streams.as_deref_mut(), stamp),
         };
+        let (start, end) = (time_of(start), time_of(end));
+        self.issued.pop_front();
+        let has_failed = own.failure(value, value).is_some();
+        let bytes = if header.class == Class::Compute { 0 } else { operation.bytes_moved() };
         let is_full = tracer.push(*queue, |events| {
-            events.push(Event::Span(span));
+            // Made where it will lie, since copying what has just been written stalls the core.
+            events.extend(iter::once_with(|| {
+                Event::Span(Span {
+                    place: (own.id, value),
+                    name: header.name,
+                    site: header.site,
+                    class: header.class,
+                    other: header.other,
+                    has_failed,
+                    bytes,
+                    times: [start, end],
+                    due,
+                })
+            }));
             let mut note = |Point { timeline, value: awaited }| {
                 if !std::ptr::eq(&*timeline, own) && timeline.has_operations {
                     events.push(Event::Wait((timeline.id, awaited), (own.id, value)));
@@ -131,4 +130,10 @@ impl LaneTrace {
             self.just_ended = None;
         }
     }
+}
+
+#[inline(never)]
+fn read_stamp(tracer: &Tracer, streams: Option<&mut (dyn Streams + '_)>, stamp: Stamp) -> u64 {
+    let time = streams.and_then(|streams| streams.read(stamp, tracer.started).ok());
+    time.map_or_else(|| tracer.now(), |time| time.as_nanos() as u64)
 }
