@@ -87,7 +87,7 @@ fn a_rank_that_stays_away_is_named() {
 #[test]
 fn a_failed_attempt_leaves_nothing_that_the_next_would_take() {
     let folder = tempfile::tempdir().unwrap();
-    let (passed, printed) = launch_in(folder.path(), 2, 3, &["absent", "--timeout", "1"]);
+    let (passed, printed) = launch_in(folder.path(), 2, 3, &["absent", "--timeout", "4"]);
     assert_eq!(passed, [true; 2], "{printed:#?}");
     let (passed, printed) = launch_in(folder.path(), 3, 3, &["collectives"]);
     assert_eq!(passed, [true; 3], "{printed:#?}");

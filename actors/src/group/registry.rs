@@ -59,7 +59,7 @@ impl Groups {
         let job = job.filter(|job| job.size > 1).map(Job::numbered);
         Arc::new(Self {
             patience,
-            roll_pause: (patience.min(stall_timeout) / 8).max(Duration::from_millis(50)),
+            roll_pause: (patience.min(stall_timeout) / 8).max(Duration::from_millis(250)),
             busy: Arc::clone(busy),
             job,
             world: Mutex::default(),

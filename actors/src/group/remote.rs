@@ -122,7 +122,7 @@ impl Turn<'_> {
             (0, Call { verb, ends, bytes: HEADER_BYTES as u64 })
         };
         if !communicator.has_shares() {
-            // Each header comes straight from its rank, so those that lack are of the missing ones.
+            // With no gather, each header is a message, so a rank is missing until its own has come.
             let peers = (0..self.size).filter(|&peer| peer != self.rank);
             let calls = Vec::from_iter(peers.clone().flat_map(|peer| {
                 [Verb::Receive(peer), Verb::Send(peer)].map(|verb| call(verb, header(peer)))
@@ -153,7 +153,7 @@ impl Turn<'_> {
             _ => format!("{} to reach", list(missing.iter().copied())),
         };
         format!(
-            "{who} collective {} of {}, `{}` (a rank may have died, be late, or be in another group's collective)",
+            "{who} collective {} of {}, `{}` (a rank may be late, dead, cut off, or in another group's collective)",
             self.number,
             self.name,
             name_of(spec.kind)
@@ -216,11 +216,11 @@ impl Turn<'_> {
                 });
                 mismatch.map_or(Ok(()), Err)
             };
-            // A send gives no sign of its own, so it is suspected only once all receives have begun.
+            // A send gives no sign of its own, so only the receives that have begun are left out.
             let what = || {
                 let heard = Vec::from_iter(received().map(|(item, _)| item.peer));
-                let is_silent = |item: &&Item| !item.is_send && !heard.contains(&item.peer);
-                let has_silent = items.iter().any(|item| is_silent(&item));
+                let is_silent = |item: &Item| item.is_send || !heard.contains(&item.peer);
+                let has_silent = items.iter().any(is_silent);
                 let suspects = items.iter().filter(|item| !has_silent || is_silent(item));
                 unanswered(rank, number, suspects.map(|item| item.peer), name)
             };

@@ -44,13 +44,19 @@ fn random_number() -> String {
 }
 
 impl Rendezvous<'_> {
+    /// It gives up a little early, to say who is missing.
+    fn own_patience(&self) -> Duration {
+        self.patience.mul_f64(0.9)
+    }
+
     /// As in a folder, since the store outlasts a restart. A rank puts the id in the place of its
     /// question once it has it.
     pub fn in_store(&self, host: &str, port: u16) -> Result<Vec<u8>> {
         let (key, start) =
             (|rank: usize, end: &str| format!("/{}.{rank}.{end}", self.key), Instant::now());
-        let talk = || -> io::Result<Vec<u8>> {
-            let mut store = Store::connect(host, port, self.patience.max(PAUSE))?;
+        let mut awaited = "the other ranks".into();
+        let mut talk = || -> io::Result<Vec<u8>> {
+            let mut store = Store::connect(host, port, self.own_patience().max(PAUSE))?;
             let Some(own) = self.own else {
                 let (asks, number) = (key(self.rank, "asks"), random_number());
                 store.set(&asks, number.as_bytes())?;
@@ -61,13 +67,14 @@ impl Rendezvous<'_> {
             let mut waiting = Vec::from_iter(1..self.size);
             while !waiting.is_empty() {
                 for rank in std::mem::take(&mut waiting) {
+                    awaited = list([rank]);
                     let asked = store.get(&key(rank, "asks"))?;
                     if asked != own {
                         store.set(&key(rank, &String::from_utf8_lossy(&asked)), own)?;
                         waiting.push(rank);
                     }
                 }
-                if start.elapsed() > self.patience {
+                if start.elapsed() > self.own_patience() {
                     return Err(io::ErrorKind::WouldBlock.into());
                 }
                 thread::sleep(PAUSE);
@@ -75,7 +82,7 @@ impl Rendezvous<'_> {
             Ok(own.into())
         };
         talk().map_err(|why| match why.kind() {
-            io::ErrorKind::WouldBlock => timed_out(self.patience, "the other ranks to connect"),
+            io::ErrorKind::WouldBlock => timed_out(self.patience, &format!("{awaited} to connect")),
             _ => Error::from(why).within(format_args!("torchrun's store at {host}:{port}")),
         })
     }
@@ -91,10 +98,9 @@ impl Rendezvous<'_> {
             let mut new = tempfile::NamedTempFile::new_in(folder)?;
             new.write_all(bytes).and_then(|()| Ok(new.persist(path).map(drop)?))
         };
-        // It gives up a little early, to say who is missing.
         let pause = |missing: String| {
             thread::sleep(PAUSE);
-            (start.elapsed() < self.patience.mul_f64(0.9))
+            (start.elapsed() < self.own_patience())
                 .then_some(())
                 .ok_or_else(|| timed_out(self.patience, &format!("{missing} to connect")))
         };

@@ -49,7 +49,7 @@ impl Roll {
         RollCall { roll: self, number, start: Instant::now(), caller: OnceCell::new() }
     }
 
-    /// A rank that gives up stays on the list, which others may still be reading.
+    /// The first to see that all have come takes the list down. One that gives up leaves it to the others.
     fn attend(
         &self,
         list: &str,
@@ -61,7 +61,9 @@ impl Roll {
                 Err(RecvTimeoutError::Timeout) => {
                     let signed = read()?;
                     let is_missing = |rank: &usize| !signed.contains(&rank.to_string());
-                    *missing.lock() = (0..self.size).filter(is_missing).collect();
+                    let is_up = !is_missing(&self.rank);
+                    *missing.lock() =
+                        (0..self.size).filter(|rank| is_up && is_missing(rank)).collect();
                 }
                 end => return io::Result::Ok(end.is_ok()),
             }
@@ -71,26 +73,23 @@ impl Roll {
                 let (mut store, list) =
                     (Store::connect(host, *port, STORE_PATIENCE)?, format!("/{list}"));
                 store.append(&list, format!("{} ", self.rank).as_bytes())?;
-                keep_reading(&mut || {
+                let have_all_come = keep_reading(&mut || {
                     let names = store.get(&list)?;
                     Ok(String::from_utf8_lossy(&names).split(' ').map(String::from).collect())
                 })?;
+                if have_all_come { store.delete(&list) } else { Ok(()) }
             }
             Board::Folder(folder) => {
                 let list = folder.join(list);
-                let own = list.join(self.rank.to_string());
-                fs::create_dir_all(&list).and_then(|()| fs::write(&own, ""))?;
+                fs::create_dir_all(&list)?;
+                fs::write(list.join(self.rank.to_string()), "")?;
                 let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-                if keep_reading(&mut || {
+                let have_all_come = keep_reading(&mut || {
                     fs::read_dir(&list)?.map(|entry| entry.map(name)).collect()
-                })? {
-                    fs::remove_file(own)?;
-                    // It succeeds for the last to leave.
-                    _ = fs::remove_dir(list);
-                }
+                })?;
+                if have_all_come { fs::remove_dir_all(list) } else { Ok(()) }
             }
         }
-        Ok(())
     }
 }
 
@@ -108,7 +107,9 @@ impl RollCall<'_> {
             _ = threads::spawn("roll", move || {
                 if let Err(why) = roll.attend(&list, &all_came, &found) {
                     found.lock().clear();
-                    tracing::warn!("cannot find out which ranks are missing: {why}");
+                    tracing::debug!(
+                        "the list {list} has been taken down, or is out of reach: {why}"
+                    );
                 }
             });
             Caller { all_came: tell, missing }

@@ -9,6 +9,7 @@ const VALIDATE: u8 = 0;
 const SET: u8 = 1;
 const GET: u8 = 3;
 const WAIT: u8 = 6;
+const DELETE_KEY: u8 = 8;
 const APPEND: u8 = 9;
 const MAGIC: u32 = 0x3C85_F7CE;
 /// No value of ours is longer.
@@ -34,6 +35,11 @@ impl Store {
     /// A key that is not there starts empty.
     pub fn append(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         self.write(APPEND, key, value)
+    }
+
+    pub fn delete(&mut self, key: &str) -> io::Result<()> {
+        self.0.write_all(&[&[DELETE_KEY][..], &counted(key.as_bytes())].concat())?;
+        self.0.read_exact(&mut [0; 8])
     }
 
     fn write(&mut self, opcode: u8, key: &str, value: &[u8]) -> io::Result<()> {

@@ -169,7 +169,9 @@ impl Link {
             let _pauses = Vec::from_iter(self.shared_devices().map(|device| device.turn.lock()));
             // SAFETY: the same contract.
             unsafe { communicator.start(calls) }.map_err(Error::from_backend)?;
-            self.poll(what, || communicator.is_started().map_err(Error::from_backend))?;
+            self.poll(what, || {
+                check().and(communicator.is_started().map_err(Error::from_backend))
+            })?;
         }
         self.poll(what, || {
             let is_done = communicator.is_done().map_err(Error::from_backend);

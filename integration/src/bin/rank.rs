@@ -140,7 +140,11 @@ fn main() -> Result<()> {
             Script::Pipelines => ranks::pipelines(&world)?,
             Script::Killed => killed(&world)?,
             Script::Late => late(&rt, &world, timeout)?,
-            Script::Absent => _ = assert_fails!(world.barrier()?.wait(), Aborted, "to connect"),
+            Script::Absent => {
+                let last = format!("rank {} to connect", world.size() - 1);
+                let cause = if world.rank() == 0 { &last } else { "to connect" };
+                _ = assert_fails!(world.barrier()?.wait(), Aborted, cause);
+            }
             Script::WrongMessage => wrong_message(&world)?,
             Script::Wrapped => wrapped(&world)?,
             Script::Time => time(&world, options.bytes)?,
