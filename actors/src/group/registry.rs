@@ -52,14 +52,14 @@ struct State {
 impl Groups {
     pub fn new(
         patience: Duration,
-        stall_timeout: Duration,
+        stall_report_after: Duration,
         job: Option<Job>,
         busy: &Arc<Busy>,
     ) -> Arc<Self> {
         let job = job.filter(|job| job.size > 1).map(Job::numbered);
         Arc::new(Self {
             patience,
-            roll_pause: (patience.min(stall_timeout) / 8).max(Duration::from_millis(250)),
+            roll_pause: (patience.min(stall_report_after) / 8).max(Duration::from_millis(250)),
             busy: Arc::clone(busy),
             job,
             world: Mutex::default(),

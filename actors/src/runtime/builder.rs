@@ -161,8 +161,7 @@ impl Builder {
     }
 
     /// How long a call blocks behind an unsignalled semaphore, for room on a stream or in memory,
-    /// before it returns [`Stalled`](ErrorKind::Stalled). The default is 60 seconds. A stall report is printed
-    /// after twice as long, and a job's missing ranks are known after a quarter of this or of the group's timeout.
+    /// before it returns [`Stalled`](ErrorKind::Stalled). The default is 60 seconds.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.stall_timeout = timeout;
         self

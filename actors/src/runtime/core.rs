@@ -72,6 +72,8 @@ impl Core {
         };
         let devices = (0..topology.devices().len()).map(device).collect();
         let (budgets, files) = (Plan::budgets(&topology, builder), Files::default());
+        let groups =
+            Groups::new(builder.group_timeout, home.stall_report_after, builder.job.clone(), &busy);
         let core = Arc::new(Self {
             signals: Signals::default(),
             home,
@@ -80,12 +82,7 @@ impl Core {
             helper,
             budgets,
             files,
-            groups: Groups::new(
-                builder.group_timeout,
-                builder.stall_timeout,
-                builder.job.clone(),
-                &busy,
-            ),
+            groups,
             busy,
             semaphores: Mutex::new(Some(Vec::new())),
         });
