@@ -21,13 +21,23 @@ impl Span {
         Self { range, writer: Some(writer), readers: Points::default() }
     }
 
-    /// Shows `accept` what an access must wait for, and says whether it accepted all.
+    /// Shows `accept` what an access must wait for, and says whether it accepted all. With `all` in
+    /// place of the loop, `accept` is not inlined, which costs a stencil a sixth of its speed.
     #[inline(always)]
     pub fn hazards(&self, mode: Mode, mut accept: impl FnMut(Wait) -> bool) -> bool {
-        self.writer
-            .is_none_or(|point| accept(Wait { point, inputs: u64::from(mode != Mode::Overwrite) }))
-            && (mode == Mode::Read
-                || self.readers.iter().all(|&reader| accept(Wait::order(reader))))
+        if let Some(point) = self.writer
+            && !accept(Wait { point, inputs: u64::from(mode != Mode::Overwrite) })
+        {
+            return false;
+        }
+        if mode != Mode::Read {
+            for &reader in self.readers.iter() {
+                if !accept(Wait::order(reader)) {
+                    return false;
+                }
+            }
+        }
+        true
     }
 
     #[inline(always)]

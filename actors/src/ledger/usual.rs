@@ -18,6 +18,7 @@ impl DeviceState {
     ///
     /// # Safety
     /// On success the payload's work has been moved.
+    #[inline(always)]
     #[track_caller]
     pub unsafe fn submit_usual(
         &self,
@@ -53,16 +54,20 @@ impl DeviceState {
                 return None;
             }
             let Known { slot, span, .. } = buffers.known(argument)?;
-            let is_usual = span.hazards(argument.mode, |wait| {
-                let is_foreign = wait.point.timeline != point.timeline;
-                let is_usual = draft.waits() < WAITS_MAX
-                    && !(is_foreign && wait.point.timeline.gates.may_hold());
-                if is_usual {
-                    // SAFETY: there is room, as just checked.
-                    unsafe { draft.add_wait(wait, Some(point.timeline)) };
-                }
-                is_usual
-            });
+            let is_usual = span.hazards(
+                argument.mode,
+                #[inline(always)]
+                |wait| {
+                    let is_foreign = wait.point.timeline != point.timeline;
+                    let is_usual = draft.waits() < WAITS_MAX
+                        && !(is_foreign && wait.point.timeline.gates.may_hold());
+                    if is_usual {
+                        // SAFETY: there is room, as just checked.
+                        unsafe { draft.add_wait(wait, Some(point.timeline)) };
+                    }
+                    is_usual
+                },
+            );
             if !is_usual {
                 return None;
             }

@@ -57,9 +57,9 @@ const TRANSFER: &str = "devices/src/cuda/transfer.rs";
 
 #[rustfmt::skip]
 pub const MUTANTS: &[Mutant] = &[
-    both("a read waits for the writer", RANGES, "self.writer.is_none_or(", "self.writer.filter(|_| !(ON && mode == Mode::Read)).is_none_or("),
-    both("a write waits for the writer", RANGES, "accept(Wait { point,", "(ON && mode != Mode::Read) || accept(Wait { point,"),
-    both("a write waits for the readers", RANGES, "mode == Mode::Read || self.readers", "ON || mode == Mode::Read || self.readers"),
+    both("a read waits for the writer", RANGES, "&& !accept(Wait { point,", "&& !(ON && mode == Mode::Read) && !accept(Wait { point,"),
+    both("a write waits for the writer", RANGES, "if let Some(point) = self.writer &&", "if (!ON || mode == Mode::Read) && let Some(point) = self.writer &&"),
+    both("a write waits for the readers", RANGES, "if mode != Mode::Read { for", "if !ON && mode != Mode::Read { for"),
     both("a free waits for the writer", RANGES, "{ self.writer.as_slice() }", "{ if ON { &[] } else { self.writer.as_slice() } }"),
     both("a free waits for the readers", RANGES, "if self.readers.is_empty()", "if ON || self.readers.is_empty()"),
     both("tidying keeps pending readers", RANGES, "span.readers.keep_pending();", "if ON { span.readers.clear() } span.readers.keep_pending();"),
