@@ -237,10 +237,15 @@ impl<'a> Session<'a> {
         (0..self.loads.len()).for_each(|worker| self.collect(worker, now, unwatched));
         self.watched_until = now;
         while let Some((batch, worker, rows)) = self.choose(now) {
-            let was_idle = self.loads[worker].chunks == 0;
+            let Load { chunks, pace, .. } = self.loads[worker];
+            // The device may run the chunk before `submit` returns, so a later start could time it at nothing.
+            if chunks == 0 {
+                now = self.shared.clock.now();
+                self.loads[worker].since = now;
+            }
             self.submit(batch, worker, rows);
-            if was_idle {
-                // Not before, since a first call may have compiled a kernel.
+            // A first call may have compiled a kernel, though.
+            if chunks == 0 && pace.is_untried() {
                 now = self.shared.clock.now();
                 self.loads[worker].since = now;
             }

@@ -229,7 +229,8 @@ kernel! {
 
 fn gpus_and_host_devices_share_a_batch(lab: &Lab) -> Result<()> {
     let rt = lab.builder(2).host(1).build()?;
-    check_counts(&rt, &[1, 101, 100_003])?;
+    // A large first batch tries every device, whatever the timings.
+    check_counts(&rt, &[100_003, 1, 101])?;
     assert!(rt.devices().iter().all(|device| device.counters().operations > 0));
     let (x, y) = (Value::new(1), Value::new(1));
     let mut pipeline = Pipeline::new(&rt, x, y.on(&rt.device(2)?))
