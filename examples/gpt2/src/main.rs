@@ -132,19 +132,12 @@ impl Start {
             "the tokenizer has more words than the model"
         );
         let weights = folder.join("model.safetensors");
-        let Some(checkpoints) = &options.checkpoints else {
-            let pieces = Pieces::list(std::slice::from_ref(&weights), None)?;
-            return Ok(Self {
-                config,
-                tokens,
-                pieces,
-                source: weights,
-                origin: String::new(),
-                step: 0,
-            });
+        let checkpoints = options.checkpoints.as_deref();
+        let origin = match checkpoints {
+            Some(_) => files::origin(&config, &weights)?,
+            None => String::new(),
         };
-        let origin = files::origin(&config, &weights)?;
-        let (step, source, pieces) = match files::latest(checkpoints) {
+        let (step, source, pieces) = match checkpoints.and_then(files::latest) {
             Some((step, paths)) => {
                 let source = paths[0].with_file_name("");
                 let advice = || {
