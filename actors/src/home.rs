@@ -1,6 +1,7 @@
 //! What every handle knows of its runtime, and which threads may use one.
 
 use std::cell::Cell;
+use std::mem::DropGuard;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
@@ -94,12 +95,6 @@ pub(crate) fn is_actor_thread() -> bool {
 
 /// Runs `work` with this thread counted as an actor's.
 pub(crate) fn as_actor<R>(work: impl FnOnce() -> R) -> R {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_ACTOR.set(self.0);
-        }
-    }
-    let _restore = Restore(IS_ACTOR.replace(true));
+    let _restore = DropGuard::new(IS_ACTOR.replace(true), |was_actor| IS_ACTOR.set(was_actor));
     work()
 }

@@ -12,33 +12,22 @@ use libloading::Library;
 const NAMES: [&str; 5] =
     ["libcuda.so", "libnvidia-ml.so.1", "libnvrtc.so", "libcublas.so", "libnccl.so.2"];
 
-/// Cargo's `deps` folder, which is where tests are, and is beside programs.
-fn dependencies() -> PathBuf {
-    let program = env::current_exe().expect("a program has a path");
-    let folder = program.parent().expect("a program is in a folder");
-    if folder.ends_with("deps") { folder.into() } else { folder.join("deps") }
-}
+/// Names the folder in which compiled kernels are kept, in place of one in the build folder.
+const KERNELS_VARIABLE: &str = "CUDA_STANDIN_KERNELS";
 
 /// A folder of libraries with NVIDIA's names, for `LD_LIBRARY_PATH`. Each is empty and depends on
 /// the stand-in, since the loader knows a library by one name, and all share their state.
 pub fn folder() -> &'static Path {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
-        let folder = dependencies().with_file_name("standin");
+        let library = fencework_standin::library_path().expect("the build folder is still there");
+        let folder = library.with_file_name("standin");
         fs::create_dir_all(&folder).expect("the build folder is writable");
         for name in NAMES.iter().filter(|name| !folder.join(name).exists()) {
             let scratch = tempfile::tempdir_in(&folder).expect("the build folder is writable");
             let mut link = process::Command::new("c++");
-            link.args([
-                "-shared",
-                "-Wl,--no-as-needed",
-                // The old kind of path beats Cargo's `LD_LIBRARY_PATH`, which may lead to a stale copy.
-                "-Wl,--disable-new-dtags,-rpath,$ORIGIN/../deps",
-                &format!("-Wl,-soname,{name}"),
-            ]);
-            link.arg("-L")
-                .arg(dependencies())
-                .args(["-lfencework_standin", "-o"])
-                .arg(scratch.path().join(name));
+            link.args(["-shared", "-Wl,--no-as-needed", &format!("-Wl,-soname,{name}")]);
+            // The whole path is recorded, so no search path can lead to a stale copy.
+            link.arg(&library).arg("-o").arg(scratch.path().join(name));
             assert!(
                 link.status().expect("the stand-in needs a C++ compiler, as `c++`").success(),
                 "{link:?}"
@@ -53,7 +42,9 @@ pub fn folder() -> &'static Path {
 
 /// The default machine, with its kernels cached in the build folder.
 pub fn config() -> Config {
-    Config { cache: folder().join("kernels"), ..Config::default() }
+    let cache =
+        env::var_os(KERNELS_VARIABLE).map_or_else(|| folder().join("kernels"), PathBuf::from);
+    Config { cache, ..Config::default() }
 }
 
 /// Has `command` see the PCIe tree of the topology file, for as long as the result is kept.

@@ -77,7 +77,7 @@ pub(super) struct Stages {
     stages: Vec<Stage>,
 }
 
-pub(super) type Landings = SmallVec<[Landing; 2]>;
+pub(super) type Landings = SmallVec<Landing, 2>;
 
 impl Stages {
     pub fn new(inputs: Vec<Layout>, outputs: Vec<Layout>) -> Self {
@@ -198,8 +198,7 @@ impl Stages {
         let chunk = Chunk { device: device.clone(), rows: rows.clone() };
         let bytes = |layout: Layout| rows.start * layout.row_bytes..rows.end * layout.row_bytes;
         let output_of = |layout: Layout| outputs.iter().position(|&output| output == layout);
-        let mut values =
-            SmallVec::<[Option<Buffer<u8>>; 8]>::from_iter(columns.iter().map(|_| None));
+        let mut values = SmallVec::<Option<Buffer<u8>>, 8>::from_iter(columns.iter().map(|_| None));
         let make = |layout: Layout| match output_of(layout)
             .and_then(|output| sinks[output].on(device))
         {
@@ -223,7 +222,7 @@ impl Stages {
             Ok::<_, Error>(())
         };
         for (number, Stage { reads, writes, body }) in stages.iter_mut().enumerate() {
-            let mut whole = SmallVec::<[_; 4]>::new();
+            let mut whole = SmallVec::<_, 4>::new();
             for read in &*reads {
                 match *read {
                     Read::Column(index) => upload(&mut values, index)?,

@@ -18,7 +18,7 @@ const EXPLAINED_TIMEOUT_MIN: Duration = Duration::from_millis(10);
 
 /// A waker's registrations with the timelines of a fence. Dropping it withdraws them.
 #[derive(Default)]
-pub(crate) struct Watch(SmallVec<[(Arc<Timeline>, Ticket); 1]>);
+pub(crate) struct Watch(SmallVec<(Arc<Timeline>, Ticket), 1>);
 
 impl Watch {
     /// `waker` is woken whenever a part of `fence` resolves. Look at the fence again afterwards.

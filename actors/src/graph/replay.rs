@@ -18,7 +18,7 @@ use crate::buffer::Region;
 use crate::ledger::{Call, Class, Use, Uses};
 use crate::{Buffer, Error, ErrorKind, Fence, Queue, Result, View};
 
-type Parts = SmallVec<[Region; 12]>;
+type Parts = SmallVec<Region, 12>;
 type Reads = HashMap<usize, Box<dyn Any>>;
 
 impl<R: Results> Graph<R> {

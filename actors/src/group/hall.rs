@@ -10,7 +10,7 @@ use super::agreement::{disagreement, fields, list, name_of};
 use crate::timeline::{TimelineRef, TimelineSource};
 use crate::{Error, Result};
 
-pub(super) type AllEnds = SmallVec<[Ends; 8]>;
+pub(super) type AllEnds = SmallVec<Ends, 8>;
 
 pub(super) struct Hall {
     /// Each reaches a collective's number: once no rank's part in it waits for a signal or a call,
@@ -39,7 +39,7 @@ impl Hall {
     pub fn new(size: usize, timelines: &TimelineSource) -> Self {
         let meeting = Mutex::new(Meeting {
             specs: vec![None; size],
-            ends: SmallVec::from_elem(Ends::default(), size),
+            ends: smallvec::from_elem(Ends::default(), size),
             ..Meeting::default()
         });
         Self {
@@ -129,7 +129,7 @@ impl Hall {
     #[inline]
     pub fn ends_of(&self, number: u64) -> Option<AllEnds> {
         let meeting = self.meeting.lock();
-        (self.ended.completed.get() < number).then(|| SmallVec::from_slice(&meeting.ends))
+        (self.ended.completed.get() < number).then(|| meeting.ends.clone())
     }
 
     #[inline]

@@ -307,7 +307,7 @@ impl Lanes {
     }
 
     #[inline]
-    pub fn take_rings(&mut self) -> SmallVec<[usize; 4]> {
+    pub fn take_rings(&mut self) -> SmallVec<usize, 4> {
         if self.to_ring.is_empty() { SmallVec::new() } else { self.to_ring.drain(..).collect() }
     }
 

@@ -30,7 +30,7 @@ pub struct Use<'a> {
 }
 
 /// The buffer arguments of a call, in order.
-pub type Uses<'a> = SmallVec<[Use<'a>; 12]>;
+pub type Uses<'a> = SmallVec<Use<'a>, 12>;
 
 impl<'a> Use<'a> {
     #[inline]
@@ -92,7 +92,7 @@ impl<'a> Call<'a> {
 /// What an operation has besides its buffers.
 #[derive(Default)]
 struct Additions {
-    waits: SmallVec<[Wait; 4]>,
+    waits: SmallVec<Wait, 4>,
     extras: Option<Box<Extras>>,
 }
 

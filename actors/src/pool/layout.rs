@@ -86,7 +86,7 @@ pub(super) struct Layout {
     pub live: u64,
     pub peak_live: u64,
     pub frees: u64,
-    recent: SmallVec<[PieceId; RECENT_MAX]>,
+    recent: SmallVec<PieceId, RECENT_MAX>,
     /// Each gated piece, after its free's number.
     gated: BTreeSet<(u64, PieceId)>,
     limbo: Vec<Limbo>,

@@ -59,7 +59,7 @@ impl Counter {
 
     #[cold]
     fn wake_sleepers(&self, value: u64) {
-        let mut due = SmallVec::<[Waker; 2]>::new();
+        let mut due = SmallVec::<Waker, 2>::new();
         let mut sleepers = self.sleepers.lock();
         while let Some(first) = sleepers.wakers.first_entry().filter(|first| first.key().0 <= value)
         {

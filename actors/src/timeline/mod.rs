@@ -220,16 +220,8 @@ impl Point {
 }
 
 /// The latest point on each of a few timelines.
-#[derive(Default, PartialEq, Eq, Debug)]
-pub(crate) struct Points(SmallVec<[Point; 2]>);
-
-/// The derived one goes element by element.
-impl Clone for Points {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self(SmallVec::from_slice(&self.0))
-    }
-}
+#[derive(Clone, Default, PartialEq, Eq, Debug)]
+pub(crate) struct Points(SmallVec<Point, 2>);
 
 impl Points {
     #[inline]

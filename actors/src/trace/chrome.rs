@@ -1,6 +1,7 @@
 //! Writes Chrome's trace format: a JSON array, which viewers also take without its end.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::NumBuffer;
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -90,7 +91,7 @@ impl Chrome {
     fn number(&mut self, number: u64) -> &mut Self {
         match number {
             0..10 => self.text.push(b'0' + number as u8),
-            _ => _ = self.put(itoa::Buffer::new().format(number)),
+            _ => _ = self.put(number.format_into(&mut NumBuffer::new())),
         }
         self
     }

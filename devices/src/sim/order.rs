@@ -23,7 +23,7 @@ struct Stream {
     /// Each wait that the host has not seen pass, with its own call.
     waits: VecDeque<(u64, Snapshot)>,
     /// Some of what the stream's end is known to follow, with the latest last.
-    follows: SmallVec<[Snapshot; FOLLOWS_MAX]>,
+    follows: SmallVec<Snapshot, FOLLOWS_MAX>,
 }
 
 const FOLLOWS_MAX: usize = 8;
@@ -69,7 +69,7 @@ impl Order {
     }
 
     pub fn observe(&mut self, event: Snapshot) {
-        let mut complete = SmallVec::<[Snapshot; 8]>::from_elem(event, 1);
+        let mut complete = SmallVec::<Snapshot, 8>::inline([event]);
         while let Some(Snapshot { stream, call }) = complete.pop() {
             let stream = self.stream(stream);
             stream.observed = stream.observed.max(call);

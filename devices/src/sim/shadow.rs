@@ -71,7 +71,7 @@ struct Cell<L> {
     end: u64,
     buffer: u64,
     write: Touch<L>,
-    reads: SmallVec<[Touch<L>; 2]>,
+    reads: SmallVec<Touch<L>, 2>,
 }
 
 impl<L: Clone> Cell<L> {

@@ -20,6 +20,7 @@ mod cublas;
 mod curand;
 mod driver;
 mod hardware;
+mod location;
 mod machine;
 mod memory;
 mod nvml;
@@ -29,3 +30,4 @@ mod wire;
 
 pub use control::{COMPLAINT, CONFIG_VARIABLE, Command, Config, Fault, Report};
 pub use hardware::{bus_id, write_sysfs};
+pub use location::library_path;
