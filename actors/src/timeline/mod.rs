@@ -6,6 +6,7 @@
 mod counter;
 mod events;
 mod gates;
+mod source;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, RangeInclusive};
@@ -19,6 +20,7 @@ use smallvec::SmallVec;
 pub(crate) use counter::{Counter, Ticket};
 pub(crate) use events::Events;
 pub(crate) use gates::{Gate, GateSet, Gates};
+pub(crate) use source::TimelineSource;
 
 use crate::Error;
 use crate::error::Site;
@@ -178,26 +180,6 @@ impl Deref for TimelineRef {
     fn deref(&self) -> &Timeline {
         // SAFETY: promised to `new`.
         unsafe { self.0.as_ref() }
-    }
-}
-
-/// Makes timelines that belong to no lane, and keeps them for as long as their device.
-#[derive(Clone)]
-pub(crate) struct TimelineSource {
-    home: Arc<Home>,
-    made: Arc<Mutex<Vec<Arc<Timeline>>>>,
-}
-
-impl TimelineSource {
-    pub fn new(home: &Arc<Home>) -> Self {
-        Self { home: Arc::clone(home), made: Arc::default() }
-    }
-
-    pub fn make(&self) -> TimelineRef {
-        let mut made = self.made.lock();
-        made.push(Arc::new(Timeline::new(&self.home)));
-        // SAFETY: it is kept as a stream's is.
-        unsafe { TimelineRef::new(&made[made.len() - 1]) }
     }
 }
 
