@@ -36,6 +36,15 @@ pub const STEP_SOURCE: &str = r#"extern "C" __global__ void step(unsigned long l
     *counter = *counter == expected ? expected + 1 : ~0ull;
 }"#;
 
+/// A kernel that keeps the GPU busy for a given time. It ends at once if the GPU's clock is set back.
+pub const SPIN_SOURCE: &str = r#"extern "C" __global__ void spin(unsigned long long nanoseconds) {
+    unsigned long long start, now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+    do {
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    } while (now - start < nanoseconds);
+}"#;
+
 kernel! {
     /// Adds one to a counter, which must hold `expected`. Out of order, it never recovers.
     pub fn step(expected: u64, counter: &mut [u64]);

@@ -3,25 +3,35 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
-use std::{env, io, process, thread};
+use std::{env, io, mem, process, thread};
 
+use fencework::cudarc::driver::CudaContext;
 use fencework::sim::Simulation;
 use fencework::topology::Topology;
-use fencework::{Builder, Device, Fence, Queue, Result, Runtime, Semaphore};
+use fencework::{Builder, Device, Fence, MemoryKind, Queue, Result, Runtime, Semaphore};
 
-use crate::standin::{self, Config, StandIn};
+use crate::standin::{self, Config, MemoryLimits, StandIn};
 
 /// Set to run the CUDA targets on the machine's own driver, in place of the stand-in.
 pub const REAL_DRIVER_VARIABLE: &str = "TEST_REAL_DRIVER";
 /// Set to change the seed of the stand-in's schedule.
 pub const SEED_VARIABLE: &str = "TEST_SEED";
-/// A test that takes longer than this has hung.
+/// A test that takes longer than this has hung. The GPU bundle's runner gives up on one sooner.
 const DEADLINE: Duration = Duration::from_secs(300);
 
 /// The memory of a simulated or stand-in GPU.
 pub const GPU_BYTES: u64 = 5 << 30;
+
+/// What a test that also runs on real GPUs may take. The GPU bundle's runner has the same numbers.
+const REAL_GPU_LIMITS: MemoryLimits =
+    MemoryLimits { device_bytes: 16 << 30, pinned_bytes: 4 << 30, managed_bytes: 0 };
+/// What a test of managed memory may take of it. Asking for more than a GPU has free can hang the GPU.
+const MANAGED_BYTES_MAX: u64 = 256 << 20;
+/// The capacity of each managed pool in such a test. All of these tests together must fit the limit too.
+const MANAGED_POOL_BYTES: u64 = 8 << 20;
 
 /// Where a test runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,34 +102,62 @@ pub struct Lab {
     seed: u64,
     /// In place of the target's own shape.
     machine: Option<Topology>,
+    limits: Option<MemoryLimits>,
     watchdog: Option<Watchdog>,
 }
 
 impl Lab {
     /// Waits until the target is free.
     pub fn new(target: Target) -> Self {
+        Self::watched(target, None)
+    }
+
+    /// As [`new`](Self::new), for a test in the module with this path.
+    ///
+    /// The behaviour tests also run on real GPUs, so their memory is limited on CUDA targets. Only
+    /// modules whose names start with `managed` may take managed memory, since the GPU bundle
+    /// runs those apart.
+    pub fn for_module(target: Target, path: &str) -> Self {
+        let limits = match path.strip_prefix("behaviour::") {
+            Some(module) if target.is_cuda() && module.starts_with("managed") => {
+                Some(MemoryLimits { managed_bytes: MANAGED_BYTES_MAX, ..REAL_GPU_LIMITS })
+            }
+            Some(_) if target.is_cuda() => Some(REAL_GPU_LIMITS),
+            _ => None,
+        };
+        Self::watched(target, limits)
+    }
+
+    fn watched(target: Target, limits: Option<MemoryLimits>) -> Self {
         let seed =
             env::var(SEED_VARIABLE).map_or(1, |seed| seed.parse().expect("the seed is a number"));
         let name = thread::current().name().unwrap_or("a test").to_owned();
-        let mut lab = Self::seeded(target, seed);
+        let mut lab = Self::limited(target, seed, limits);
         lab.watchdog = Some(Watchdog::new(DEADLINE, move || name));
         lab
     }
 
     /// For a caller that has a deadline of its own, and asks for the complaints itself.
     pub fn seeded(target: Target, seed: u64) -> Self {
-        let standin =
-            (target.is_cuda() && env::var_os(REAL_DRIVER_VARIABLE).is_none()).then(|| {
-                let (seed, peer_access) =
-                    ((target != Target::CudaShared).then_some(seed), target != Target::CudaStaged);
-                StandIn::start(Config {
-                    seed,
-                    peer_access,
-                    memory_bytes: GPU_BYTES,
-                    ..standin::config()
-                })
-            });
-        Self { target, standin, seed, machine: None, watchdog: None }
+        Self::limited(target, seed, None)
+    }
+
+    fn limited(target: Target, seed: u64, limits: Option<MemoryLimits>) -> Self {
+        let standin = if !target.is_cuda() {
+            None
+        } else if env::var_os(REAL_DRIVER_VARIABLE).is_some() {
+            retain_primary_contexts();
+            None
+        } else {
+            Some(StandIn::start(Config {
+                seed: (target != Target::CudaShared).then_some(seed),
+                peer_access: target != Target::CudaStaged,
+                memory_bytes: GPU_BYTES,
+                limits,
+                ..standin::config()
+            }))
+        };
+        Self { target, standin, seed, machine: None, limits, watchdog: None }
     }
 
     /// As [`seeded`](Self::seeded), on the machine of a topology file: on the stand-in for a CUDA
@@ -141,7 +179,7 @@ impl Lab {
                 ..standin::config()
             })
         });
-        Self { target, standin, seed, machine: Some(machine), watchdog: None }
+        Self { target, standin, seed, machine: Some(machine), limits: None, watchdog: None }
     }
 
     /// Whether devices run CUDA bodies.
@@ -170,7 +208,10 @@ impl Lab {
 
     /// A builder with `devices` devices of the target.
     pub fn builder(&self, devices: usize) -> Builder {
-        let builder = Runtime::builder();
+        let builder = match self.limits {
+            Some(limits) => builder_within(limits, devices.max(1) as u64),
+            None => Runtime::builder(),
+        };
         let in_turn = || {
             let gpus = fencework_devices::cuda::gpus().expect("there is a GPU").len();
             (0..gpus).cycle().take(devices)
@@ -210,6 +251,32 @@ impl Lab {
         let devices = std::array::from_fn(|index| runtime.devices()[index].clone());
         Ok((runtime, devices))
     }
+}
+
+/// A builder whose devices together stay within the limits.
+fn builder_within(limits: MemoryLimits, devices: u64) -> Builder {
+    let device_bytes = GPU_BYTES.min(limits.device_bytes / devices);
+    // The other half is left for staging and registered memory, which are in no pool.
+    let pinned_bytes = limits.pinned_bytes / 2 / devices;
+    let managed_bytes = MANAGED_POOL_BYTES.min(limits.managed_bytes / 2 / devices);
+    Runtime::builder()
+        .capacity(device_bytes)
+        .capacity_in(MemoryKind::Pinned, pinned_bytes)
+        .capacity_in(MemoryKind::HostVisible, managed_bytes)
+        .capacity_in(MemoryKind::Managed, managed_bytes)
+}
+
+/// Keeps every GPU's primary context for the life of the process. Its last release would reset it,
+/// and each test would then pay for a new one.
+fn retain_primary_contexts() {
+    static RETAINED: Once = Once::new();
+    let retain = || {
+        for gpu in fencework_devices::cuda::gpus().expect("there is a GPU") {
+            mem::forget(CudaContext::new(gpu.ordinal()).expect("the GPU opens"));
+        }
+    };
+    // Retaining a context also makes it current, which must not happen on the test's own thread.
+    RETAINED.call_once(|| thread::spawn(retain).join().expect("the contexts are retained"));
 }
 
 impl Drop for Lab {
@@ -287,7 +354,8 @@ macro_rules! on_targets {
         mod $test {$(
             #[test]
             fn $name() {
-                super::$test(&$crate::lab::Lab::new($crate::lab::Target::$target$(($crate::lab::Shape::$shape))?)).unwrap();
+                let target = $crate::lab::Target::$target$(($crate::lab::Shape::$shape))?;
+                super::$test(&$crate::lab::Lab::for_module(target, module_path!())).unwrap();
             }
         )*}
     };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::{env, fs, process};
 
-pub use fencework_standin::{COMPLAINT, Config, Fault, Report};
+pub use fencework_standin::{COMPLAINT, Config, Fault, MemoryLimits, Report};
 use fencework_standin::{CONFIG_VARIABLE, Command};
 use libloading::Library;
 

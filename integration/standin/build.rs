@@ -12,6 +12,9 @@ fn main() {
     let record = record.display();
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-env=LINK_RECORD={record}");
-    println!("cargo::rustc-link-arg-cdylib=-Xlinker");
-    println!("cargo::rustc-link-arg-cdylib=--dependency-file={record}");
+    // The stand-in runs only on Linux, and other systems' linkers refuse the option.
+    if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
+        println!("cargo::rustc-link-arg-cdylib=-Xlinker");
+        println!("cargo::rustc-link-arg-cdylib=--dependency-file={record}");
+    }
 }

@@ -18,6 +18,9 @@ struct Options {
     /// Take the GPUs, their links and the PCIe tree from a topology file
     #[arg(long, conflicts_with = "gpus")]
     topology: Option<PathBuf>,
+    /// The memory of each GPU, in GiB
+    #[arg(long, default_value_t = 16)]
+    gibibytes: u16,
     /// Give them no peer access
     #[arg(long)]
     no_peer_access: bool,
@@ -30,10 +33,12 @@ struct Options {
 }
 
 fn main() -> Result<()> {
-    let Options { gpus, topology, no_peer_access, seed, command: words } = Options::parse();
+    let Options { gpus, topology, gibibytes, no_peer_access, seed, command: words } =
+        Options::parse();
     let config = Config {
         gpus,
         topology,
+        memory_bytes: u64::from(gibibytes) << 30,
         peer_access: !no_peer_access,
         seed: Some(seed),
         ..standin::config()

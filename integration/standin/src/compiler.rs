@@ -62,11 +62,13 @@ fn signatures(source: &str) -> Vec<(String, Vec<String>)> {
         .collect()
 }
 
-/// Rewrites the two things that no macro can, and adds an entry point for each kernel.
+/// Rewrites what no macro can, and adds an entry point for each kernel.
 fn translate(source: &str) -> String {
     let dynamic_shared = regex(r"extern\s+__shared__\s+([\w ]+?)\s+(\w+)\s*\[\s*\]");
     let unary_asm = regex(r#"asm\("([\w.]+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\)"#);
+    let timer_asm = regex(r#"asm volatile\("mov\.u64 %0, %%globaltimer;" : "=l"\((\w+)\)\)"#);
     let body = dynamic_shared.replace_all(source, "auto *$2 = ($1 *)standin::shared");
+    let body = timer_asm.replace_all(&body, "standin::read_globaltimer($1)");
     let body = unary_asm.replace_all(&body, |found: &Captures<'_>| {
         format!("standin::{}({}, {})", found[1].replace('.', "_"), &found[2], &found[3])
     });

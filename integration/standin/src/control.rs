@@ -24,6 +24,8 @@ pub struct Config {
     pub topology: Option<PathBuf>,
     /// The memory of each.
     pub memory_bytes: u64,
+    /// What the process may take of each kind of memory, whatever the machine has.
+    pub limits: Option<MemoryLimits>,
     /// Whether they can read each other's memory.
     pub peer_access: bool,
     /// Whether they can also where only PCIe joins them.
@@ -50,6 +52,7 @@ impl Default for Config {
         Self {
             gpus: 8,
             memory_bytes: 16 << 30,
+            limits: None,
             topology: None,
             peer_access: true,
             pcie_peer_access: true,
@@ -62,6 +65,18 @@ impl Default for Config {
             cache,
         }
     }
+}
+
+/// A call that takes the process past one of these succeeds, and is a violation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemoryLimits {
+    /// The device memory that is held at once, on all GPUs together.
+    pub device_bytes: u64,
+    /// The pinned and registered memory that is held at once.
+    pub pinned_bytes: u64,
+    /// The managed memory that is ever asked for. Freeing some does not make room for more.
+    pub managed_bytes: u64,
 }
 
 /// Makes one driver call fail. A sticky code also ends the current context's GPU.

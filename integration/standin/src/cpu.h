@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 
 #define __global__
@@ -146,6 +147,11 @@ template <class To, class From> To bits_as(From from) { return __builtin_bit_cas
 // The PTX instructions that inline `asm` may use.
 inline void cvt_rn_f16_f32(unsigned short &to, float from) { to = bits_as<unsigned short>((_Float16)from); }
 inline void cvt_f32_f16(float &to, unsigned short from) { to = bits_as<_Float16>(from); }
+inline void read_globaltimer(unsigned long long &nanoseconds) {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  nanoseconds = now.tv_sec * 1000000000ull + now.tv_nsec;
+}
 }  // namespace standin
 
 [[noreturn]] inline void __trap() {

@@ -28,6 +28,6 @@ mod nvrtc;
 mod task;
 mod wire;
 
-pub use control::{COMPLAINT, CONFIG_VARIABLE, Command, Config, Fault, Report};
+pub use control::{COMPLAINT, CONFIG_VARIABLE, Command, Config, Fault, MemoryLimits, Report};
 pub use hardware::{bus_id, write_sysfs};
 pub use location::library_path;

@@ -9,7 +9,7 @@ use std::{fs, io};
 /// If the build folder has been moved or removed since the build.
 pub fn library_path() -> io::Result<PathBuf> {
     let record = fs::read_to_string(env!("LINK_RECORD"))?;
-    let (output, _inputs) = record.split_once(": \\\n").ok_or(io::ErrorKind::InvalidData)?;
+    let (output, _inputs) = record.split_once(": ").ok_or(io::ErrorKind::InvalidData)?;
     // The record is a rule for `make`, which escapes these characters.
     Ok(output.replace("\\ ", " ").replace("\\#", "#").replace("$$", "$").into())
 }

@@ -73,6 +73,8 @@ pub struct Memory {
     /// By host address.
     pub pinned: BTreeMap<u64, Pages>,
     pub managed: BTreeMap<u64, Pages>,
+    /// The bytes of all managed allocations so far, with those that have been freed.
+    pub managed_bytes_ever: u64,
     /// The bytes of each.
     pub registered: BTreeMap<u64, u64>,
     /// By GPU: the bytes of its physical allocations.
@@ -100,6 +102,7 @@ impl Memory {
             physical: Slab::new(),
             pinned,
             managed: BTreeMap::new(),
+            managed_bytes_ever: 0,
             registered: BTreeMap::new(),
             used: vec![0; config.gpus],
             occupied: 0,
@@ -109,6 +112,17 @@ impl Memory {
 
     pub fn free_bytes(&self, gpu: usize) -> u64 {
         self.total.saturating_sub(self.used[gpu] + self.occupied)
+    }
+
+    /// The bytes of the physical allocations of all GPUs.
+    pub fn device_bytes(&self) -> u64 {
+        self.used.iter().sum()
+    }
+
+    /// The bytes of all pinned and registered ranges.
+    pub fn pinned_bytes(&self) -> u64 {
+        let allocated = self.pinned.values().map(Pages::bytes);
+        allocated.chain(self.registered.values().copied()).sum()
     }
 
     pub fn reserve(&mut self, bytes: u64) -> Outcome<u64> {

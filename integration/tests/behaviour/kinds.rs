@@ -1,8 +1,8 @@
-//! Pinned, host-visible, managed and registered memory, and the host's way to it.
+//! Pinned and registered memory, and the host's way to it.
 
 use std::sync::mpsc::{Sender, channel};
 
-use MemoryKind::{Device, HostVisible, Managed, Pinned, Registered};
+use MemoryKind::{Device, Pinned, Registered};
 
 use crate::prelude::*;
 
@@ -24,15 +24,17 @@ on_every_backend!(
     a_failed_upload_leaves_no_bytes_for_the_next,
 );
 
-const KINDS: [MemoryKind; 5] = [Device, Pinned, HostVisible, Managed, Registered];
-
 fn make(queue: &Queue, kind: MemoryKind, len: usize) -> Result<Buffer<u64>> {
     if kind == Registered { Ok(queue.register(vec![0; len])?) } else { queue.alloc_in(kind, len) }
 }
 
 fn every_kind_copies_to_every_other_and_serves_kernels(lab: &Lab) -> Result<()> {
+    check_copies_and_kernels(lab, &[Device, Pinned, Registered])
+}
+
+pub fn check_copies_and_kernels(lab: &Lab, kinds: &[MemoryKind]) -> Result<()> {
     let (rt, [d0, d1]) = lab.start()?;
-    for (from, to) in KINDS.into_iter().flat_map(|from| KINDS.map(|to| (from, to))) {
+    for (from, to) in kinds.iter().flat_map(|&from| kinds.iter().map(move |&to| (from, to))) {
         for device in [&d0, &d1] {
             let (mut source, mut target) = (make(&d0, from, 3)?, make(device, to, 3)?);
             d0.fill(1, &mut source)?;
@@ -61,8 +63,12 @@ fn large_transfers_cross_pages_and_pieces(lab: &Lab) -> Result<()> {
 }
 
 fn a_mapping_follows_the_buffers_work(lab: &Lab) -> Result<()> {
+    check_mappings_follow_work(lab, &[Pinned, Registered])
+}
+
+pub fn check_mappings_follow_work(lab: &Lab, kinds: &[MemoryKind]) -> Result<()> {
     let (rt, [d0, d1]) = lab.start()?;
-    for kind in &KINDS[1..] {
+    for kind in kinds {
         let (mut x, gate) = (make(&d0, *kind, 2)?, rt.semaphore(0));
         set(&d0.after(gate.at(1)), 5, &mut x)?;
         let mapping = x.map()?;
@@ -92,7 +98,7 @@ fn mapped_parts_keep_their_offsets(lab: &Lab) -> Result<()> {
         (&*x.slice(1..5)?.map()?.wait()?, get(&x)),
         (&[2, 3, 0, 0][..], vec![1, 2, 3, 0, 0, 0])
     );
-    assert!(device.alloc_in::<u64>(Managed, 0)?.map()?.wait()?.is_empty());
+    assert!(device.alloc_in::<u64>(Pinned, 0)?.map()?.wait()?.is_empty());
     rt.shutdown()
 }
 
@@ -121,9 +127,13 @@ fn one_mapping_holds_up_no_other(lab: &Lab) -> Result<()> {
 }
 
 fn a_mapping_outlives_the_runtime(lab: &Lab) -> Result<()> {
+    check_mappings_outlive_the_runtime(lab, &[Pinned, Registered])
+}
+
+pub fn check_mappings_outlive_the_runtime(lab: &Lab, kinds: &[MemoryKind]) -> Result<()> {
     let (rt, [device]) = lab.start()?;
     let mut buffers =
-        KINDS[1..].iter().map(|&kind| make(&device, kind, 2)).collect::<Result<Vec<_>>>()?;
+        kinds.iter().map(|&kind| make(&device, kind, 2)).collect::<Result<Vec<_>>>()?;
     buffers.iter_mut().try_for_each(|buffer| device.fill(4, buffer).map(drop))?;
     let mappings = buffers.iter_mut().map(|buffer| buffer.map_mut()).collect::<Result<Vec<_>>>()?;
     rt.shutdown()?;

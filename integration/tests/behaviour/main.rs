@@ -16,6 +16,7 @@ mod invocations;
 mod kinds;
 mod launches;
 mod limits;
+mod managed;
 mod memory;
 mod misuse;
 mod order;

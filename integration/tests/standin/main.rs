@@ -4,4 +4,5 @@ mod calls;
 mod checks;
 mod faults;
 mod graphs;
+mod limits;
 mod memory;

@@ -41,11 +41,18 @@ entry_points! {
     fn cuDeviceGetAttribute(machine, value: *mut c_int, attribute: u32, device: c_int) {
         machine.device(device)?;
         *value = match attribute {
+            // An H100's multiprocessors and copy engines.
+            16 => 132,
+            40 => 3,
+            // It has no time limit for kernels, the default compute mode, and no access to pageable memory.
+            17 | 20 | 88 => 0,
+            // It has unified addresses.
+            41 => 1,
             // Compute capability 9.0.
             75 => 9,
             76 => 0,
-            // Concurrent managed access, and host pointers for registered memory.
-            89 | 91 => machine.config.shared_addresses.into(),
+            // Managed memory with concurrent access, and registered memory at the host's pointers.
+            83 | 89 | 91 | 99 => machine.config.shared_addresses.into(),
             // Virtual memory management, but no stream-ordered pools.
             102 => machine.config.virtual_memory.into(),
             115 => 0,

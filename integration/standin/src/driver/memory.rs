@@ -25,6 +25,23 @@ impl Machine {
         self.device(ordinal)
     }
 
+    /// Reports each kind of memory of which the process has taken more than it may.
+    fn check_limits(&mut self) {
+        let Some(limits) = self.config.limits else { return };
+        let kinds = [
+            ("device", self.memory.device_bytes(), limits.device_bytes),
+            ("pinned", self.memory.pinned_bytes(), limits.pinned_bytes),
+            ("managed", self.memory.managed_bytes_ever, limits.managed_bytes),
+        ];
+        for (kind, taken, limit) in kinds {
+            if taken > limit {
+                self.violate(format_args!(
+                    "the process has taken {taken} bytes of {kind} memory, and its limit is {limit}"
+                ));
+            }
+        }
+    }
+
     fn whole_mappings(&mut self, address: u64, bytes: u64) -> Outcome<Vec<u64>> {
         let starts = self.memory.whole_mappings(address, bytes);
         starts.ok_or_else(|| self.refuse(INVALID_VALUE, "the range is not one of whole mappings"))
@@ -81,7 +98,9 @@ entry_points! {
         machine.require_granular(&[bytes])?;
         machine.require(properties.type_ as u32 == 1, INVALID_VALUE, "the allocation is not of the pinned type")?;
         let gpu = machine.located(&properties.location)?;
-        machine.memory.create(machine.alive(gpu)?, bytes).map(|physical| *handle = physical + FIRST_HANDLE)
+        *handle = machine.memory.create(machine.alive(gpu)?, bytes)? + FIRST_HANDLE;
+        machine.check_limits();
+        Ok(())
     }
 
     fn cuMemRelease(machine, handle: Handle) {
@@ -124,6 +143,7 @@ entry_points! {
         let physical = machine.memory.create(gpu, bytes)?;
         *address = machine.memory.reserve(bytes)?;
         machine.memory.mappings.insert(*address, Mapping { bytes, physical, access: vec![gpu] });
+        machine.check_limits();
         Ok(())
     }
 
@@ -145,6 +165,7 @@ entry_points! {
         let pages = Pages::new(bytes)?;
         *address = pages.address();
         machine.memory.pinned.insert(*address, pages);
+        machine.check_limits();
         Ok(())
     }
 
@@ -155,6 +176,8 @@ entry_points! {
         let pages = Pages::new(bytes)?;
         *address = pages.address();
         machine.memory.managed.insert(*address, pages);
+        machine.memory.managed_bytes_ever += bytes;
+        machine.check_limits();
         Ok(())
     }
 
@@ -172,6 +195,7 @@ entry_points! {
             return Err(machine.refuse(ALREADY_REGISTERED, "part of the range is registered already"));
         }
         machine.memory.registered.insert(address, bytes);
+        machine.check_limits();
         Ok(())
     }
 
