@@ -84,6 +84,11 @@ pub trait Backend {
     /// The bytes of device memory that it may use.
     fn capacity(&self) -> u64;
 
+    /// The bytes of each of the two managed kinds that it may use by default.
+    fn managed_capacity(&self) -> u64 {
+        self.capacity()
+    }
+
     /// The memory for the pool of one of the [pooled](MemoryKind::POOLED) kinds. It holds nothing yet.
     fn open_memory(&mut self, kind: MemoryKind) -> Result<Box<dyn Memory>>;
 

@@ -16,4 +16,4 @@ pub mod sim;
 
 pub use contract::{Backend, Event, STREAMS_MAX, Side, Stamp, StreamId, Streams, Transfer};
 pub use error::{Error, Result};
-pub use memory::{Memory, MemoryKind, Registration};
+pub use memory::{Growth, Memory, MemoryKind, Registration};

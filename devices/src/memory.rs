@@ -38,6 +38,12 @@ impl MemoryKind {
         matches!(self, Self::Pinned | Self::Registered)
     }
 
+    /// Whether a GPU's driver moves the pages between the device and the host.
+    #[doc(hidden)]
+    pub fn is_managed(self) -> bool {
+        matches!(self, Self::HostVisible | Self::Managed)
+    }
+
     /// The unit in which a pool grows, unless a GPU has another. A copy cannot span two pinned
     /// pages, so those are large enough to hide the gap between two copies.
     pub(crate) const fn page_bytes(self) -> u64 {
@@ -57,6 +63,18 @@ impl fmt::Display for MemoryKind {
     }
 }
 
+/// How a pool takes a [`Memory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Growth {
+    /// It reserves long ranges, and maps, moves and unmaps single pages within them.
+    Pages,
+    /// It reserves a short range whenever it needs one, and maps all of it. It unmaps and
+    /// unreserves only whole ranges. A range may end within a page.
+    Chunks,
+    /// It reserves one range of its capacity, and never unmaps.
+    Whole,
+}
+
 /// Ranges of addresses, and the pages behind them.
 ///
 /// Calls come from the thread that opened it. Dropping it, on any thread, releases everything, so
@@ -65,14 +83,19 @@ pub trait Memory: Send {
     /// The unit of every size and address below.
     fn page_bytes(&self) -> u64;
 
-    /// If not, the pool reserves one range of its capacity, and never unmaps.
-    fn can_move_pages(&self) -> bool;
+    /// How the pool takes it.
+    fn growth(&self) -> Growth;
 
     /// What it holds of the driver's or the system's memory.
     fn held_bytes(&self) -> u64;
 
     /// Reserves a further range of addresses, and returns the first.
     fn reserve(&mut self, bytes: u64) -> Result<u64>;
+
+    /// Gives back the [chunk](Growth::Chunks) that starts at `address`, which has no mapped page.
+    fn unreserve(&mut self, _address: u64) {
+        unreachable!("only a pool of chunks gives back addresses")
+    }
 
     /// Backs unmapped pages of one reserved range, with spare pages first. They are usable on
     /// return, by this device and its peers. On failure none is mapped.

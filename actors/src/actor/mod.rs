@@ -10,7 +10,7 @@ mod seat;
 mod shell;
 mod waits;
 
-pub(crate) use memory::Budgets;
+pub(crate) use memory::{Budgets, Capacity};
 pub(crate) use scheduler::{Rest, Scheduler};
 pub(crate) use seat::confine;
 pub(crate) use shell::{DeviceActor, Stop};

@@ -50,6 +50,17 @@ pub(crate) struct PoolFigures {
     pub largest_free: AtomicU64,
 }
 
+/// Why the actor gave a buffer no memory.
+pub(super) struct Refusal {
+    cause: Error,
+    /// The last uses of chunks that the pool must give back first, if there are such.
+    retry_after: Option<Fence>,
+}
+
+fn fence_of(points: &[Point]) -> Fence {
+    Fence::all(points.iter().map(|point| Fence::point(point.timeline.to_arc(), point.value)))
+}
+
 impl DeviceState {
     #[inline]
     pub fn geometry(&self, kind: MemoryKind) -> Option<&Geometry> {
@@ -99,11 +110,15 @@ impl DeviceState {
             }
             account.promised = promised;
             let key = ledger.buffers.add(kind, wanted as u64, bytes, Location::caller());
-            if !is_admitted {
-                return self.ask_actor(ledger, key, kind, wanted);
+            if is_admitted {
+                ledger.buffers.accounts[kind as usize].note_peak();
+                return Ok(key);
             }
-            ledger.buffers.accounts[kind as usize].note_peak();
-            return Ok(key);
+            match self.ask_actor(ledger, key)? {
+                Ok(key) => return Ok(key),
+                Err(Refusal { retry_after: Some(uses), .. }) => uses.settle(None)?,
+                Err(refusal) => return Err(self.out_of_memory(kind, wanted, Some(refusal.cause))),
+            }
         }
     }
 
@@ -130,35 +145,29 @@ impl DeviceState {
 
     #[cold]
     #[track_caller]
-    fn ask_actor(
-        &self,
-        mut ledger: LedgerGuard<'_>,
-        key: usize,
-        kind: MemoryKind,
-        wanted: u128,
-    ) -> Result<usize> {
+    fn ask_actor(&self, mut ledger: LedgerGuard<'_>, key: usize) -> Result<Result<usize, Refusal>> {
         // Those admitted earlier go first, while their headroom is still there.
         ledger.place_admitted(Some(key));
         let placed = ledger.place(key, Need::ASKED);
-        match self.await_answer(ledger, key, placed)? {
-            Err(cause) => Err(self.out_of_memory(kind, wanted, Some(cause))),
-            admitted => admitted,
-        }
+        self.await_answer(ledger, key, placed)
     }
 
-    /// The pool's refusal, inside the wait's own failure. A refused buffer is released.
+    /// The outer error is the wait's, and the inner one is the pool's. A refused buffer is released.
     #[track_caller]
     pub(super) fn await_answer(
         &self,
         ledger: LedgerGuard<'_>,
         key: usize,
         (slot, at): (SlotRef, Point),
-    ) -> Result<Result<usize>> {
+    ) -> Result<Result<usize, Refusal>> {
         Self::catch_up(ledger)?;
         // SAFETY: the placement has been published, and only we could free the buffer.
-        if let Some(cause) = unsafe { slot.get() }.failure.clone() {
+        let placement = unsafe { slot.get() };
+        if let Some(cause) = placement.failure.clone() {
+            let uses = &placement.inherited;
+            let retry_after = (!uses.is_empty()).then(|| fence_of(uses));
             self.release(key);
-            return Ok(Err(cause));
+            return Ok(Err(Refusal { cause, retry_after }));
         }
         let buffers = &mut self.lock().buffers;
         buffers.allocations[key].state = State::Placed { slot, at, is_answered: true };
@@ -176,7 +185,7 @@ impl DeviceState {
                 Ranges::written(address % ALIGNMENT..address % ALIGNMENT + bytes);
         }
         let site = Location::caller();
-        let refused = |cause: Error| {
+        let refused = |Refusal { cause, .. }| {
             cause
                 .within(format_args!("device {} cannot register {bytes} bytes", self.index))
                 .or_at(site)

@@ -36,8 +36,7 @@ pub struct MemoryStats {
     pub reserved: u64,
     /// The highest that `reserved` has been.
     pub peak_reserved: u64,
-    /// If not, the pool lies in one fixed range: a buffer needs a free run of its size, and nothing
-    /// is given back before shutdown.
+    /// If not, a buffer needs a free run of its size, and [`trim`](crate::Device::trim) gives nothing back.
     pub can_move_pages: bool,
 }
 
@@ -83,7 +82,7 @@ impl DeviceState {
                 .figure(kind, |figures| &figures.peak_reserved)
                 .unwrap_or(account.peak_live)
                 .max(reserved),
-            can_move_pages: geometry.is_some_and(|geometry| geometry.can_move),
+            can_move_pages: geometry.is_some_and(|geometry| geometry.can_move()),
         }
     }
 

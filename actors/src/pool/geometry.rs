@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+pub(super) use fencework_devices::Growth;
+
 /// Of every block, on every backend. It is what CUDA's own allocator gives.
 pub(crate) const ALIGNMENT: u64 = 256;
 /// 64 TiB, which is half of a process's addresses.
@@ -64,25 +66,27 @@ impl Room {
 pub(crate) struct Geometry {
     pub capacity: u64,
     pub page_bytes: u64,
-    pub can_move: bool,
+    pub growth: Growth,
     /// The pages that lie wholly within the capacity. A part of a further one is a last resort.
+    /// Chunks are limited by their bytes, so a pool of those has no limit on its pages.
     pub(super) whole_pages: u64,
     pub(super) pages_max: u64,
     page_bits: u32,
 }
 
 impl Geometry {
-    pub fn new(capacity: u64, page_bytes: u64, can_move: bool) -> Self {
+    pub fn new(capacity: u64, page_bytes: u64, growth: Growth) -> Self {
         assert!(page_bytes.is_power_of_two() && capacity <= CAPACITY_MAX);
-        let (whole_pages, pages_max) = (capacity / page_bytes, capacity.div_ceil(page_bytes));
-        Self {
-            capacity,
-            page_bytes,
-            can_move,
-            whole_pages,
-            pages_max,
-            page_bits: page_bytes.ilog2(),
-        }
+        let (whole_pages, pages_max) = match growth {
+            Growth::Pages | Growth::Whole => (capacity / page_bytes, capacity.div_ceil(page_bytes)),
+            Growth::Chunks => (u64::MAX, u64::MAX),
+        };
+        Self { capacity, page_bytes, growth, whole_pages, pages_max, page_bits: page_bytes.ilog2() }
+    }
+
+    #[inline]
+    pub fn can_move(&self) -> bool {
+        self.growth == Growth::Pages
     }
 
     /// The most that a block can take of a pool's headroom, wherever it lands.
@@ -93,16 +97,17 @@ impl Geometry {
         } else {
             ((bytes - ALIGNMENT + self.page_bytes - 1) >> self.page_bits) + 1
         };
-        Room { bytes, pages }
+        // A block that starts a chunk also ends the last one, whose rest is shorter than the block.
+        Room { bytes: bytes << u32::from(self.growth == Growth::Chunks), pages }
     }
 
     pub(super) fn is_segregated(&self) -> bool {
-        self.can_move && self.whole_pages >= SEGREGATED_PAGES_MIN
+        self.can_move() && self.whole_pages >= SEGREGATED_PAGES_MIN
     }
 
-    /// Addresses cost nothing, and one range serves best fit better than two.
+    /// Of a pool that has no chunks. Addresses cost nothing, and one range serves best fit better than two.
     pub(super) fn segment_bytes(&self) -> u64 {
-        (self.pages_max + if self.can_move { self.pages_max.div_ceil(4) } else { 0 })
+        (self.pages_max + if self.can_move() { self.pages_max.div_ceil(4) } else { 0 })
             * self.page_bytes
     }
 
@@ -129,7 +134,7 @@ impl<T: Copy + Default> PageTable<T> {
     }
 
     #[inline]
-    fn indices(&self, range: &Range<u64>) -> Range<usize> {
+    pub fn indices(&self, range: &Range<u64>) -> Range<usize> {
         let [first, last] =
             [range.start, range.end - 1].map(|at| (within_segment(at) >> self.page_bits) as usize);
         first..last + 1

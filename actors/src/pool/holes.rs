@@ -66,6 +66,13 @@ impl Holes {
             .copied()
     }
 
+    /// The hole that has just this range.
+    pub fn exactly(&self, range: Range<u64>) -> Option<Hole> {
+        let lowest = Hole { bytes: range.end - range.start, start: range.start, first: 0 };
+        let next = self.bins.get(bin_of(lowest.bytes))?.range(lowest..).next()?;
+        (next.range() == range).then_some(*next)
+    }
+
     pub fn largest(&self) -> u64 {
         self.bins.iter().rev().find_map(BTreeSet::last).map_or(0, |hole| hole.bytes)
     }

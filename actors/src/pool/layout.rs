@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::geometry::{Geometry, PageTable, Room, segment_of, segment_start};
+use super::geometry::{Geometry, Growth, PageTable, Room, segment_of, segment_start};
 use super::pieces::{Change, PieceId, Pieces};
 use super::search::SETTLED_AGE;
 use super::{Need, Past};
@@ -69,6 +69,10 @@ impl Tenants {
         }
     }
 
+    pub fn are_absent(&self, range: &Range<u64>) -> bool {
+        self.counts.count_default(range) == self.counts.indices(range).len() as u64
+    }
+
     /// How many pages would have one, with a further block in `range`.
     #[inline]
     pub fn occupied_with(&self, range: &Range<u64>) -> u64 {
@@ -80,8 +84,9 @@ pub(super) struct Layout {
     pub geometry: Geometry,
     pub pieces: Pieces,
     pub tenants: Tenants,
-    pub segments: usize,
-    /// All the addresses that have ever been used.
+    /// Each one's length. It is zero for a chunk that has been given back.
+    pub segments: Vec<u64>,
+    /// All the addresses in them that have ever been used.
     pub footprint: u64,
     pub live: u64,
     pub peak_live: u64,
@@ -100,7 +105,7 @@ impl Layout {
             geometry,
             pieces: Pieces::default(),
             tenants: Tenants { counts: PageTable::new(geometry), occupied: 0 },
-            segments: 0,
+            segments: Vec::new(),
             footprint: 0,
             live: 0,
             peak_live: 0,
@@ -114,24 +119,50 @@ impl Layout {
 
     #[inline]
     pub fn headroom(&self) -> Room {
-        let Geometry { capacity, page_bytes, whole_pages, can_move, .. } = self.geometry;
+        let Geometry { capacity, page_bytes, whole_pages, .. } = self.geometry;
         // Each of two arenas ends in the middle of a page.
         let bytes =
             if self.geometry.is_segregated() { (whole_pages - 2) * page_bytes } else { capacity };
-        let whole = Room { bytes, pages: if can_move { whole_pages } else { 0 } };
+        let whole = Room { bytes, pages: if self.geometry.can_move() { whole_pages } else { 0 } };
         whole.minus(Room { bytes: self.footprint, pages: self.tenants.occupied })
     }
 
     #[inline]
     pub fn largest_free(&self) -> u64 {
-        let Geometry { capacity, page_bytes, pages_max, can_move, .. } = self.geometry;
-        let largest = match can_move && capacity >= page_bytes {
-            true => pages_max.saturating_sub(self.tenants.occupied) * page_bytes,
-            false => {
-                self.pieces.arenas[0].holes.largest().max(capacity.saturating_sub(self.footprint))
+        let Geometry { capacity, page_bytes, pages_max, growth, .. } = self.geometry;
+        let arena = &self.pieces.arenas[0];
+        let largest = match growth {
+            Growth::Pages if capacity >= page_bytes => {
+                pages_max.saturating_sub(self.tenants.occupied) * page_bytes
+            }
+            Growth::Pages | Growth::Whole => {
+                arena.holes.largest().max(capacity.saturating_sub(self.footprint))
+            }
+            Growth::Chunks => {
+                let fresh = arena.fresh.end - arena.fresh.start;
+                arena.holes.largest().max(fresh).max(capacity - self.footprint - fresh)
             }
         };
         largest.min(capacity.saturating_sub(self.live))
+    }
+
+    /// The number and the length of a further segment for a block of `bytes`, if there can be one.
+    pub fn next_segment(&self, bytes: u64) -> Option<(usize, u64)> {
+        let length = match self.geometry.growth {
+            Growth::Chunks => self.next_chunk_bytes(bytes)?,
+            Growth::Whole if !self.segments.is_empty() => return None,
+            Growth::Pages | Growth::Whole => self.geometry.segment_bytes(),
+        };
+        let vacant = self.segments.iter().position(|&length| length == 0);
+        Some((vacant.unwrap_or(self.segments.len()), length))
+    }
+
+    /// The length of the segment that a block in `range` would be the first in, if it would.
+    pub fn new_segment_bytes(&self, range: &Range<u64>) -> Option<u64> {
+        if self.segments.get(segment_of(range.start)).is_some_and(|&length| length > 0) {
+            return None;
+        }
+        self.next_segment(range.end - range.start).map(|(_, length)| length)
     }
 
     /// The latest recent block of this size and user. Only an admitted request has a user, so its
@@ -256,20 +287,29 @@ impl Layout {
     }
 
     fn grow(&mut self, arena: usize, near: Option<PieceId>, range: Range<u64>) -> PieceId {
-        if segment_of(range.start) == self.segments {
-            self.extend(
-                arena,
-                self.pieces.arenas[arena].fresh.start.next_multiple_of(self.geometry.page_bytes),
-            );
-            let start = segment_start(self.segments);
-            self.pieces.restart(arena, start..start + self.geometry.segment_bytes());
-            self.segments += 1;
+        if let Some(length) = self.new_segment_bytes(&range) {
+            self.start_segment(arena, segment_of(range.start), length);
         }
         let near = near
             .or(self.extend(arena, range.end))
             .expect("the block starts in a piece, or in fresh addresses");
         let top = self.pieces.top_hole(arena).expect("the block is free");
         self.carve(top.first, near, range, &mut Vec::new())
+    }
+
+    /// What has memory behind it, of the arena's fresh addresses so far, becomes a hole.
+    #[cold]
+    fn start_segment(&mut self, arena: usize, segment: usize, length: u64) {
+        let fresh = &self.pieces.arenas[arena].fresh;
+        let end = match self.geometry.growth {
+            Growth::Pages | Growth::Whole => fresh.start.next_multiple_of(self.geometry.page_bytes),
+            Growth::Chunks => fresh.end,
+        };
+        self.extend(arena, end);
+        let start = segment_start(segment);
+        self.pieces.restart(arena, start..start + length);
+        self.segments.resize(self.segments.len().max(segment + 1), 0);
+        self.segments[segment] = length;
     }
 
     fn extend(&mut self, arena: usize, end: u64) -> Option<PieceId> {

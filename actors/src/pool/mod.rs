@@ -7,6 +7,7 @@
 //!   completed, so it gives the same answers however far the host has run ahead.
 //! - [`Pages`] puts memory behind those addresses: new pages up to the capacity, and then idle ones.
 
+mod chunks;
 mod geometry;
 mod holes;
 mod layout;
@@ -19,7 +20,7 @@ mod tests;
 
 use std::task::Waker;
 
-use fencework_devices::Memory;
+use fencework_devices::{Growth, Memory};
 pub(crate) use geometry::{ALIGNMENT, CAPACITY_MAX, Geometry, Room};
 use layout::Layout;
 pub(crate) use moves::Deferred;
@@ -91,7 +92,7 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(memory: Box<dyn Memory>, capacity: u64, timelines: TimelineSource) -> Self {
-        let geometry = Geometry::new(capacity, memory.page_bytes(), memory.can_move_pages());
+        let geometry = Geometry::new(capacity, memory.page_bytes(), memory.growth());
         Self { layout: Layout::new(geometry), pages: Pages::new(memory, geometry, timelines) }
     }
 
@@ -128,6 +129,9 @@ impl Pool {
                 inherited,
                 moves: Box::default(),
             });
+        }
+        if need.gated == Gated::Any && self.layout.geometry.growth == Growth::Chunks {
+            return self.allocate_in_chunks(bytes, need);
         }
         self.allocate_anew(bytes, need)
     }
@@ -185,9 +189,12 @@ impl Pool {
 
     #[cold]
     fn no_room(&self) -> Error {
-        let why = match self.layout.geometry.can_move {
-            true => "the live buffers touch too many pages",
-            false => "no free range is long enough, and this pool cannot move pages",
+        let why = match self.layout.geometry.growth {
+            Growth::Pages => "the live buffers touch too many pages",
+            Growth::Chunks => {
+                "no chunk has a free range so long, and those in use leave no room for another"
+            }
+            Growth::Whole => "no free range is long enough, and this pool cannot move pages",
         };
         Error::new(ErrorKind::OutOfMemory, why)
     }

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use fencework_devices::Memory;
 
-use super::geometry::{Geometry, PageTable, segment_of, within_segment};
+use super::geometry::{Geometry, Growth, PageTable, segment_of, within_segment};
 use super::layout::{Layout, Spot};
 use super::moves::{Move, Moves};
 use crate::timeline::{Point, Points, TimelineSource};
@@ -70,6 +70,9 @@ impl Pages {
         {
             return Ok(Box::default());
         }
+        if self.geometry.growth == Growth::Chunks {
+            return self.add_chunk(spot, layout).map(|()| Box::default());
+        }
         let provided = self.provide(spot, layout);
         self.held_bytes = self.memory.held_bytes();
         provided?;
@@ -78,6 +81,36 @@ impl Pages {
         moves.sort_unstable_by_key(|point| (point.timeline.id, point.value));
         moves.dedup();
         Ok(moves.into())
+    }
+
+    /// Takes the chunk that the spot starts.
+    #[cold]
+    fn add_chunk(&mut self, spot: &Spot, layout: &Layout) -> Result<()> {
+        let bytes = layout.new_segment_bytes(&spot.range).expect("a chunk has all its pages");
+        let base = self.memory.reserve(bytes).map_err(Error::from_backend)?;
+        if let Err(refusal) = self.memory.map(base, bytes) {
+            self.memory.unreserve(base);
+            return Err(Error::from_backend(refusal));
+        }
+        let chunk = spot.range.start..spot.range.start + bytes;
+        let segment = segment_of(chunk.start);
+        self.bases.resize(self.bases.len().max(segment + 1), 0);
+        self.bases[segment] = base;
+        self.note(&Vec::from_iter(self.geometry.pages(&chunk)), true);
+        self.held_bytes += bytes;
+        Ok(())
+    }
+
+    /// Gives back a chunk whose last uses have completed.
+    pub fn release_chunk(&mut self, chunk: &Range<u64>) -> Result<()> {
+        let base = self.address(chunk.start);
+        let bytes = chunk.end - chunk.start;
+        self.note(&Vec::from_iter(self.geometry.pages(chunk)), false);
+        self.held_bytes -= bytes;
+        // SAFETY: as stated, and the layout has forgotten the chunk.
+        unsafe { self.memory.unmap(base, bytes) }.map_err(Error::from_backend)?;
+        self.memory.unreserve(base);
+        Ok(())
     }
 
     #[cold]
@@ -120,7 +153,7 @@ impl Pages {
             self.is_mapped.descending().filter(|&(page, is_mapped)| is_mapped && is_idle(page));
         let (mut quiet, mut busy, pending) =
             (Vec::new(), Vec::new(), LazyCell::new(|| layout.pending()));
-        while self.geometry.can_move
+        while self.geometry.can_move()
             && quiet.len() < count
             && let Some((page, _)) = candidates.next()
         {

@@ -129,6 +129,14 @@ impl Pieces {
         Some(id)
     }
 
+    /// Forgets a hole that has no neighbours.
+    pub fn remove_hole(&mut self, hole: Hole) {
+        self.unlist(hole.first);
+        for id in Vec::from_iter(self.upward(hole.first)) {
+            self.all.remove(id as usize);
+        }
+    }
+
     /// Goes on in a new segment.
     pub fn restart(&mut self, arena: usize, segment: Range<u64>) {
         (self.arenas[arena].fresh, self.arenas[arena].top) = (segment, None);

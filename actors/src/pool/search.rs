@@ -1,6 +1,6 @@
 //! The placement policy, from the best kind of block to the worst.
 
-use super::geometry::segment_start;
+use super::geometry::{Growth, segment_start};
 use super::holes::Hole;
 use super::layout::{Layout, Source, Spot};
 use super::pieces::{Arena, Piece, PieceId};
@@ -199,8 +199,12 @@ impl<'a> Search<'a> {
     }
 
     fn next_segment(&self) -> Option<u64> {
-        (self.layout.geometry.can_move || self.layout.segments == 0)
-            .then(|| segment_start(self.layout.segments))
+        let geometry = self.layout.geometry;
+        // A search that must do with the pages at hand can have no further chunk.
+        if geometry.growth == Growth::Chunks && self.pages_max < geometry.pages_max {
+            return None;
+        }
+        self.layout.next_segment(self.bytes).map(|(segment, _)| segment_start(segment))
     }
 
     /// From the start of a page, on no gated piece. No place touches fewer pages.
@@ -235,7 +239,8 @@ impl<'a> Search<'a> {
     /// neighbour would wait for those gates too.
     fn by_evicting(&self) -> Option<Spot> {
         let (layout, geometry) = (self.layout, self.layout.geometry);
-        let bytes = geometry.can_move.then(|| self.bytes.next_multiple_of(geometry.page_bytes))?;
+        let bytes =
+            geometry.can_move().then(|| self.bytes.next_multiple_of(geometry.page_bytes))?;
         let spot = Self { bytes, pages_max: u64::MAX, ..*self }.on_whole_pages()?;
         let shortfall =
             layout.tenants.occupied_with(&spot.range).saturating_sub(self.pages_max) as usize;

@@ -24,7 +24,7 @@ struct Ledger {
 
 struct Fake {
     ledger: Arc<Mutex<Ledger>>,
-    can_move: bool,
+    growth: Growth,
     ranges: u64,
 }
 
@@ -33,8 +33,8 @@ impl Memory for Fake {
         PAGE
     }
 
-    fn can_move_pages(&self) -> bool {
-        self.can_move
+    fn growth(&self) -> Growth {
+        self.growth
     }
 
     fn held_bytes(&self) -> u64 {
@@ -44,6 +44,14 @@ impl Memory for Fake {
     fn reserve(&mut self, _: u64) -> fencework_devices::Result<u64> {
         self.ranges += 1;
         Ok(self.ranges << 40)
+    }
+
+    fn unreserve(&mut self, address: u64) {
+        let ledger = self.ledger.lock();
+        let is_in_use = |(range, point): &(Range<u64>, Point)| {
+            range.start >> 40 == address >> 40 && !point.is_complete()
+        };
+        assert!(!ledger.uses.iter().any(is_in_use), "a chunk in use has left");
     }
 
     fn map(&mut self, address: u64, bytes: u64) -> fencework_devices::Result<()> {
@@ -68,10 +76,10 @@ impl Memory for Fake {
     }
 }
 
-fn pool(capacity: u64, can_move: bool) -> (Pool, Arc<Mutex<Ledger>>) {
+fn pool(capacity: u64, growth: Growth) -> (Pool, Arc<Mutex<Ledger>>) {
     let (ledger, home) =
         (Arc::<Mutex<Ledger>>::default(), Arc::new(Home::new(std::time::Duration::MAX)));
-    let memory = Box::new(Fake { ledger: Arc::clone(&ledger), can_move, ranges: 0 });
+    let memory = Box::new(Fake { ledger: Arc::clone(&ledger), growth, ranges: 0 });
     (Pool::new(memory, capacity, TimelineSource::new(&home)), ledger)
 }
 
@@ -91,7 +99,7 @@ fn free(pool: &mut Pool, block: &Block, stream: u64, uses: Points) {
 
 #[test]
 fn a_stream_reuses_its_own_pending_block_and_another_stream_grows() -> Result<()> {
-    let (timeline, (mut pool, _)) = (test_timeline(), pool(1024 * MIB, true));
+    let (timeline, (mut pool, _)) = (test_timeline(), pool(1024 * MIB, Growth::Pages));
     let first = pool.allocate(64 * MIB, need(1))?;
     free(&mut pool, &first, 1, uses(timeline, 1));
     assert_eq!(pool.allocate(64 * MIB, need(1))?.address, first.address);
@@ -103,7 +111,7 @@ fn a_stream_reuses_its_own_pending_block_and_another_stream_grows() -> Result<()
 
 #[test]
 fn growth_for_overlap_ends_at_the_allowance_and_the_oldest_block_is_taken() -> Result<()> {
-    let (timeline, (mut pool, _)) = (test_timeline(), pool(1024 * MIB, true));
+    let (timeline, (mut pool, _)) = (test_timeline(), pool(1024 * MIB, Growth::Pages));
     for step in 1..100 {
         let block = pool.allocate(64 * MIB, need(2))?;
         assert_eq!(block.inherited.first().map_or(0, |point| point.value), step.max(3) - 3);
@@ -115,7 +123,7 @@ fn growth_for_overlap_ends_at_the_allowance_and_the_oldest_block_is_taken() -> R
 
 #[test]
 fn merging_does_not_spread_a_fence() -> Result<()> {
-    let (timeline, (mut pool, _)) = (test_timeline(), pool(3 * PAGE, false));
+    let (timeline, (mut pool, _)) = (test_timeline(), pool(3 * PAGE, Growth::Whole));
     let blocks = [(); 3].map(|()| pool.allocate(PAGE, need(1)).unwrap());
     free(&mut pool, &blocks[0], 1, uses(timeline, 1));
     blocks[1..].iter().for_each(|block| free(&mut pool, block, 2, Points::default()));
@@ -127,7 +135,7 @@ fn merging_does_not_spread_a_fence() -> Result<()> {
 
 #[test]
 fn a_refusal_of_pages_falls_back_to_pending_ones() -> Result<()> {
-    let (timeline, (mut pool, ledger)) = (test_timeline(), pool(1024 * MIB, true));
+    let (timeline, (mut pool, ledger)) = (test_timeline(), pool(1024 * MIB, Growth::Pages));
     let first = pool.allocate(16 * MIB, need(1))?;
     free(&mut pool, &first, 1, uses(timeline, 1));
     ledger.lock().pages_max = Some(8);
@@ -141,7 +149,7 @@ fn a_refusal_of_pages_falls_back_to_pending_ones() -> Result<()> {
 
 #[test]
 fn a_block_knows_each_move_that_brings_it_a_page() -> Result<()> {
-    let (timeline, (mut pool, _)) = (test_timeline(), pool(4 * PAGE, true));
+    let (timeline, (mut pool, _)) = (test_timeline(), pool(4 * PAGE, Growth::Pages));
     let blocks = [(); 4].map(|()| pool.allocate(PAGE, need(1)).unwrap());
     let mut value = 0;
     let mut moved = [[0, 2], [1, 3]].map(|pair| {
@@ -166,7 +174,7 @@ fn a_block_knows_each_move_that_brings_it_a_page() -> Result<()> {
 
 #[test]
 fn small_survivors_share_pages() -> Result<()> {
-    let (mut pool, _) = pool(1024 * MIB, true);
+    let (mut pool, _) = pool(1024 * MIB, Growth::Pages);
     let pairs = Vec::from_iter(
         (0..100).map(|_| [8 * MIB, 4096].map(|bytes| pool.allocate(bytes, need(1)).unwrap())),
     );
@@ -179,8 +187,15 @@ fn small_survivors_share_pages() -> Result<()> {
 /// One seed's requests, under the completions that `schedule` picks. It returns every placement.
 fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
     let (mut random, mut timing) = (Rng::with_seed(seed), Rng::with_seed(schedule));
-    let (capacity, can_move) = (random.u64(1..160) * MIB, random.u8(..8) > 0);
-    let ((mut pool, ledger), bytes_max) = (pool(capacity, can_move), capacity >> random.u8(1..5));
+    let capacity = random.u64(1..160) * MIB;
+    let growth = match random.u8(..8) {
+        0 => Growth::Whole,
+        1 | 2 => Growth::Chunks,
+        _ => Growth::Pages,
+    };
+    let can_move = growth == Growth::Pages;
+    let (mut pool, ledger) = pool(capacity, growth);
+    let bytes_max = capacity >> random.u8(1..5);
     let (timelines, mut submitted) = ([(); 3].map(|()| test_timeline()), [0; 3]);
     let (mut blocks, mut gated, mut placements) = (Vec::<Block>::new(), Vec::new(), Vec::new());
     let addresses = |block: &Block| block.address..block.address + block.bytes;
@@ -233,9 +248,18 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
             let bytes = random.u64(1..=most).next_multiple_of(ALIGNMENT);
             let (headroom, charge) = (pool.headroom(), pool.geometry().charge(bytes));
             let is_admitted = headroom.covers(charge);
-            let block = pool
-                .allocate(bytes, if is_admitted { need(stream as u64 + 1) } else { Need::ASKED })
-                .ok();
+            let need = if is_admitted { need(stream as u64 + 1) } else { Need::ASKED };
+            let block = pool.allocate(bytes, need).or_else(|refusal| {
+                let uses = pool.uses_in_the_way(bytes);
+                if is_admitted || uses.is_empty() {
+                    return Err(refusal);
+                }
+                for point in uses.iter().filter(|point| !point.is_complete()) {
+                    point.timeline.completed.advance(point.value);
+                }
+                pool.allocate(bytes, need)
+            });
+            let block = block.ok();
             placements.push(block.as_ref().map(|block| block.address));
             let Some(block) = block else {
                 let touched =
@@ -276,7 +300,11 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
             ready.map(addresses).flat_map(pages).all(|page| ledger.mapped.contains(&(page * PAGE))),
             "seed {seed}"
         );
-        assert!(ledger.peak_pages as u64 <= capacity.div_ceil(PAGE), "seed {seed}");
+        let is_within_capacity = match growth {
+            Growth::Chunks => pool.reserved_bytes() <= capacity,
+            _ => ledger.peak_pages as u64 <= capacity.div_ceil(PAGE),
+        };
+        assert!(is_within_capacity, "seed {seed}");
     }
     placements
 }

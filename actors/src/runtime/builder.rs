@@ -5,11 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fencework_devices::host;
-
 use super::plan::{Choice, Plan};
 use super::{Owner, Runtime};
-use crate::ledger::Limits;
 use crate::pool::CAPACITY_MAX;
 use crate::setup::Settings;
 use crate::sim::Simulation;
@@ -33,7 +30,9 @@ pub struct Builder {
     pub(super) capacities: [Option<u64>; MemoryKind::COUNT],
     pub(super) release_threshold: u64,
     pub(super) peer_access: bool,
-    pub(super) limits: Limits,
+    pub(super) queue_depth: u64,
+    pub(super) staged_bytes_max: u64,
+    pub(super) unsaved_bytes_max: Option<u64>,
     pub(super) stall_timeout: Duration,
     pub(super) group_timeout: Duration,
     pub(super) job: Option<Job>,
@@ -50,11 +49,9 @@ impl Default for Builder {
             capacities: [None; MemoryKind::COUNT],
             release_threshold: u64::MAX,
             peer_access: true,
-            limits: Limits {
-                operations: 4096,
-                staged_bytes: 256 << 20,
-                unsaved_bytes: host::describe().memory_bytes / 4,
-            },
+            queue_depth: 4096,
+            staged_bytes_max: 256 << 20,
+            unsaved_bytes_max: None,
             stall_timeout: Duration::from_secs(60),
             group_timeout: Duration::from_secs(600),
             job: None,
@@ -111,15 +108,19 @@ impl Builder {
     ///
     /// By default, the devices of one GPU evenly share what is free on it, less a margin for
     /// libraries: a sixteenth up to 512 MiB or, among several GPUs, an eighth up to 6 GiB for NCCL. Host
-    /// devices evenly share the machine's memory.
+    /// devices evenly share half of the process's memory. That is the machine's, or its cgroup's limit,
+    /// divided among the job's processes there, and at most half of what `ulimit -v` or `-d` allows.
     pub fn capacity(self, bytes: u64) -> Self {
         self.capacity_in(MemoryKind::Device, bytes)
     }
 
     /// As [`capacity`](Self::capacity), for each device's pool of any kind.
     ///
-    /// By default, the devices evenly share half of the machine's memory as pinned memory, and a
-    /// simulated one has four times its own. The other kinds each have the device's capacity.
+    /// By default, the devices evenly share half of the process's memory as pinned memory, or three
+    /// sixteenths beside host devices. A simulated one has four times its own.
+    ///
+    /// The two managed kinds by default have smaller shares, and together stay within what a GPU has
+    /// free. A capacity given here lifts that check, and far more than is free can hang the GPU.
     pub fn capacity_in(mut self, kind: MemoryKind, bytes: u64) -> Self {
         self.capacities[kind as usize] = Some(bytes);
         self
@@ -133,10 +134,10 @@ impl Builder {
     }
 
     /// How many bytes of a device's [checkpoints](crate::Queue::checkpoint) may wait for the disk
-    /// before committing a further one blocks. A single one may be larger. The default is a quarter
-    /// of the machine's memory.
+    /// before committing a further one blocks. A single one may be larger. By default the devices
+    /// evenly share an eighth of the [process's memory](Self::capacity).
     pub fn unsaved_bytes_max(mut self, bytes: u64) -> Self {
-        self.limits.unsaved_bytes = bytes;
+        self.unsaved_bytes_max = Some(bytes);
         self
     }
 
@@ -149,14 +150,14 @@ impl Builder {
 
     /// How many operations a stream holds before a further call blocks. The default is 4,096.
     pub fn queue_depth(mut self, operations: usize) -> Self {
-        self.limits.operations = operations as u64;
+        self.queue_depth = operations as u64;
         self
     }
 
     /// How many bytes of pending uploads and reads a stream holds before a further one blocks. A
     /// single one may be larger. The default is 256 MiB.
     pub fn staged_bytes_max(mut self, bytes: u64) -> Self {
-        self.limits.staged_bytes = bytes;
+        self.staged_bytes_max = bytes;
         self
     }
 
@@ -215,7 +216,7 @@ impl Builder {
         self.trace = self.trace.or(settings.trace);
         self.timing.get_or_insert(settings.timing);
         self.stall_report_after = self.stall_report_after.or(settings.stall_report_after);
-        if self.limits.operations == 0 {
+        if self.queue_depth == 0 {
             return Err(Error::here(ErrorKind::InvalidUse, "the queue depth must be at least 1"));
         }
         if self.capacities[MemoryKind::Registered as usize].is_some() {

@@ -5,13 +5,13 @@ use std::sync::{Arc, Weak};
 use fencework_topology::Topology;
 use parking_lot::Mutex;
 
-use super::plan::Plan;
+use super::budgets::Budgeting;
 use super::{Builder, Helper};
 use crate::actor::Budgets;
 use crate::file::Files;
 use crate::group::Groups;
 use crate::home::Home;
-use crate::ledger::DeviceState;
+use crate::ledger::{DeviceState, Limits};
 use crate::mailbox::Busy;
 use crate::semaphore::SemaphoreState;
 use crate::sim::Engine;
@@ -60,18 +60,25 @@ impl Core {
             )?);
         }
         let home = Arc::new(home);
+        let budgeting = Budgeting::new(&topology, builder);
+        let budgets = budgeting.pools();
+        let limits = Limits {
+            operations: builder.queue_depth,
+            staged_bytes: builder.staged_bytes_max,
+            unsaved_bytes: budgeting.unsaved_bytes(),
+        };
         let device = |index| {
             Arc::new(DeviceState::new(
                 index,
                 topology.devices()[index].space,
                 &home,
                 &busy,
-                builder.limits,
+                limits,
                 has_events(index),
             ))
         };
         let devices = (0..topology.devices().len()).map(device).collect();
-        let (budgets, files) = (Plan::budgets(&topology, builder), Files::default());
+        let files = Files::default();
         let groups =
             Groups::new(builder.group_timeout, home.stall_report_after, builder.job.clone(), &busy);
         let core = Arc::new(Self {

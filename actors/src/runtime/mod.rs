@@ -1,5 +1,6 @@
 //! Starting and stopping a set of devices.
 
+mod budgets;
 mod builder;
 mod core;
 mod detect;

@@ -1,16 +1,16 @@
 //! Turns a builder's choices into a topology, and a way to open each device.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use fencework_devices::Backend;
 use fencework_devices::cuda::{self, CudaBackend, CudaConfig, Gpu, Survey};
 use fencework_devices::host::{self, HostBackend};
-use fencework_topology::{DeviceInfo, Space, Topology};
+use fencework_topology::Topology;
 
 use super::Builder;
+use super::budgets::Budgeting;
 use super::detect::{Found, detect};
-use crate::actor::{Budgets, confine};
-use crate::pool::CAPACITY_MAX;
+use crate::actor::confine;
 use crate::{Error, ErrorKind, Job, MemoryKind, Result};
 
 /// Each device has a thread.
@@ -70,46 +70,7 @@ impl Plan {
     /// Each device's capacity, where all of its memory is free.
     pub fn capacities(topology: &Topology, builder: &Builder) -> Result<Vec<u64>> {
         check_count(topology.devices().len())?;
-        let mut shares = HashMap::new();
-        topology.devices().iter().for_each(|info| *shares.entry(info.space).or_insert(0) += 1);
-        let capacity = |info: &DeviceInfo| match builder.capacities[MemoryKind::Device as usize] {
-            Some(capacity) if capacity > info.memory_bytes && info.space != Space::Host => {
-                let why = format!(
-                    "a capacity of {capacity} bytes is more than the {} of {}",
-                    info.memory_bytes, info.name
-                );
-                Err(Error::new(ErrorKind::InvalidUse, why))
-            }
-            capacity => {
-                Ok(capacity.unwrap_or((info.memory_bytes / shares[&info.space]).min(CAPACITY_MAX)))
-            }
-        };
-        topology.devices().iter().map(capacity).collect()
-    }
-
-    pub fn budgets(topology: &Topology, builder: &Builder) -> Budgets {
-        let devices = topology.devices();
-        let pinned = match builder.simulation {
-            // The same on every machine, as all else in a simulation is.
-            Some(_) => devices
-                .iter()
-                .map(|info| info.memory_bytes)
-                .max()
-                .unwrap_or(0)
-                .saturating_mul(4)
-                .min(CAPACITY_MAX),
-            None => host::describe().memory_bytes / 2 / devices.len() as u64,
-        };
-        let capacity = |kind| match kind {
-            MemoryKind::Device => None,
-            _ => {
-                builder.capacities[kind as usize].or((kind == MemoryKind::Pinned).then_some(pinned))
-            }
-        };
-        Budgets {
-            capacities: MemoryKind::POOLED.map(capacity),
-            release_threshold: builder.release_threshold,
-        }
+        Budgeting::new(topology, builder).device_capacities()
     }
 
     pub fn new(builder: &Builder) -> Result<Self> {
@@ -136,6 +97,8 @@ impl Plan {
         let mut topology = machine.select(&places);
         topology.retain_links(|_, _| builder.peer_access);
         let capacities = Self::capacities(&topology, builder)?;
+        let budgeting = Budgeting::new(&topology, builder);
+        let has_chosen_capacity = |kind: &MemoryKind| builder.capacities[*kind as usize].is_some();
         let opening = |(index, gpu): (usize, &Option<Gpu>)| {
             let Some(gpu) = gpu else { return Opening::Host { capacity: capacities[index] } };
             let (place, cpus) = (places[index], &topology.devices()[index].cpus);
@@ -145,6 +108,11 @@ impl Plan {
                 gpu: gpu.ordinal(),
                 readers: readers.map(|reader| ordinals[reader]).collect(),
                 capacity: builder.capacities[MemoryKind::Device as usize],
+                default_capacity_max: budgeting.gpu_capacity_max(),
+                oversubscribable: MemoryKind::POOLED
+                    .into_iter()
+                    .filter(has_chosen_capacity)
+                    .collect(),
                 shares: places.iter().filter(|&&other| other == place).count() as u64,
                 may_use_nccl: ordinals.len() > 1
                     || builder.job.as_ref().is_some_and(|job| job.size > 1),

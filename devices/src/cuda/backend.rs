@@ -14,6 +14,7 @@ use super::context::{bind, ignore_others_captures, retain_context};
 use super::copier::{Copier, Job};
 use super::kernels::Kernels;
 use super::library::require_driver;
+use super::memory::free_bytes;
 use super::staging::Staging;
 use super::status::{check, driver, driver_get};
 use super::stopwatch::Stopwatch;
@@ -37,6 +38,10 @@ pub struct CudaConfig {
     pub readers: Vec<usize>,
     /// `None` takes an even share of the memory that is free, less a margin.
     pub capacity: Option<u64>,
+    /// The most that such a share may be.
+    pub default_capacity_max: u64,
+    /// The managed kinds that may take more than the GPU has free.
+    pub oversubscribable: Vec<MemoryKind>,
     /// How many logical devices share the GPU.
     pub shares: u64,
     /// Whether there are other GPUs or processes to communicate with.
@@ -58,6 +63,8 @@ pub struct CudaBackend {
     pub(super) kernels: Kernels,
     pub(super) readers: Vec<usize>,
     capacity: u64,
+    managed_capacity: u64,
+    pub(super) oversubscribable: Vec<MemoryKind>,
     pub(super) context: Arc<CudaContext>,
 }
 
@@ -75,13 +82,11 @@ impl CudaBackend {
         require_driver()?;
         let context = retain_context(config.gpu)?;
         ignore_others_captures()?;
-        let mut free = 0;
-        // SAFETY: the context is current.
-        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0)) }?;
+        let free = free_bytes()?;
         let (most, fraction) =
             if config.may_use_nccl { (NCCL_MARGIN_BYTES_MAX, 8) } else { (MARGIN_BYTES_MAX, 16) };
-        let usable = free as u64 - most.min(free as u64 / fraction);
-        let capacity = config.capacity.unwrap_or(usable / config.shares);
+        let share = (free - most.min(free / fraction)) / config.shares;
+        let capacity = config.capacity.unwrap_or(share.min(config.default_capacity_max));
         Ok(Self {
             executables: Executables::default(),
             outbound: HashMap::new(),
@@ -94,6 +99,9 @@ impl CudaBackend {
             kernels: Kernels::default(),
             readers: config.readers.clone(),
             capacity,
+            // The two managed pools together stay within what is free.
+            managed_capacity: capacity.min(share / 2),
+            oversubscribable: config.oversubscribable.clone(),
             context,
         })
     }
@@ -129,6 +137,10 @@ impl CudaBackend {
 impl Backend for CudaBackend {
     fn capacity(&self) -> u64 {
         self.capacity
+    }
+
+    fn managed_capacity(&self) -> u64 {
+        self.managed_capacity
     }
 
     fn open_memory(&mut self, kind: MemoryKind) -> Result<Box<dyn Memory>> {

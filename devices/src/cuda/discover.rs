@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ffi::CStr;
-use std::path::PathBuf;
 
 use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute};
 use fencework_topology::{Detected, DeviceInfo, Space, Topology};
@@ -12,12 +11,11 @@ use super::memory::has_virtual_memory;
 use super::nvlinks::far_ends;
 use super::probe::{Contexts, working_links};
 use super::status::{driver, driver_get};
+use crate::host::sysfs;
 use crate::{Error, Result};
 
 /// The driver's limit for a GPU that is on no NVSwitch. The nearest are kept.
 const PEERS_MAX: usize = 8;
-/// Names the folder to read in place of `/sys`.
-const SYSFS_VARIABLE: &str = "FENCEWORK_SYSFS";
 
 /// A GPU that this process can see.
 #[derive(Clone, Debug)]
@@ -91,8 +89,7 @@ impl Survey {
             architecture: gpu.architecture,
             nvlinks,
         });
-        let sysfs = std::env::var_os(SYSFS_VARIABLE).map_or("/sys".into(), PathBuf::from);
-        let mut topology = Topology::discover(&sysfs, &Vec::from_iter(detected));
+        let mut topology = Topology::discover(&sysfs(), &Vec::from_iter(detected));
         let mut offered = Vec::new();
         for (owner, reader) in (0..gpus.len()).flat_map(|a| (0..gpus.len()).map(move |b| (a, b))) {
             if peer_access && owner != reader && can_read(gpus[reader], gpus[owner])? {

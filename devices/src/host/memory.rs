@@ -1,34 +1,35 @@
-//! Ranges of the process's own address space.
+//! A pool's memory, where that is the process's own.
 
-use std::collections::HashSet;
-use std::{io, ptr};
+use std::collections::{BTreeMap, HashSet};
+use std::io;
 
+use super::addresses::Addresses;
 use crate::memory::pages;
-use crate::{Error, Memory, MemoryKind, Result};
-
-const ANONYMOUS: libc::c_int = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+use crate::{Error, Growth, Memory, MemoryKind, Result};
 
 pub(crate) struct HostMemory {
     kind: MemoryKind,
-    /// The start and the length of each, as the system gave it.
-    reservations: Vec<(u64, u64)>,
+    /// By the address of each one's first whole page.
+    reservations: BTreeMap<u64, Addresses>,
     mapped: HashSet<u64>,
 }
 
 impl HostMemory {
     pub fn new(kind: MemoryKind) -> Self {
-        Self { kind, reservations: Vec::new(), mapped: HashSet::new() }
+        Self { kind, reservations: BTreeMap::new(), mapped: HashSet::new() }
     }
 
-    fn assert_reserved(&self, address: u64, bytes: u64) {
-        let holds =
-            |&(start, length): &(u64, u64)| start <= address && address + bytes <= start + length;
-        assert!(self.reservations.iter().any(holds), "a page is outside the reserved ranges");
+    fn reservation(&mut self, address: u64) -> &mut Addresses {
+        self.reservations.range_mut(..=address).next_back().expect("the address is reserved").1
+    }
+
+    /// A chunk may end within a page.
+    fn in_whole_pages(&self, bytes: u64) -> u64 {
+        bytes.next_multiple_of(self.page_bytes())
     }
 }
 
-fn refused(action: &str, bytes: u64) -> Error {
-    let cause = io::Error::last_os_error();
+fn refused(action: &str, bytes: u64, cause: &io::Error) -> Error {
     Error::OutOfMemory(format!("the system refused to {action} {bytes} bytes: {cause}"))
 }
 
@@ -38,8 +39,8 @@ impl Memory for HostMemory {
     }
 
     /// As on a GPU, so that what fits is the same on both.
-    fn can_move_pages(&self) -> bool {
-        matches!(self.kind, MemoryKind::Device | MemoryKind::Pinned)
+    fn growth(&self) -> Growth {
+        if self.kind.is_managed() { Growth::Chunks } else { Growth::Pages }
     }
 
     fn held_bytes(&self) -> u64 {
@@ -47,48 +48,34 @@ impl Memory for HostMemory {
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
-        let length = bytes + self.page_bytes();
-        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-        let start = unsafe {
-            libc::mmap(ptr::null_mut(), length as usize, libc::PROT_NONE, ANONYMOUS, -1, 0)
-        };
-        if start == libc::MAP_FAILED {
-            return Err(refused("reserve addresses for", bytes));
-        }
-        self.reservations.push((start as u64, length));
-        Ok((start as u64).next_multiple_of(self.page_bytes()))
+        // The extra page leaves room to align the start.
+        let addresses = Addresses::new(self.in_whole_pages(bytes) + self.page_bytes())
+            .map_err(|cause| refused("reserve addresses for", bytes, &cause))?;
+        let start = addresses.range().start.next_multiple_of(self.page_bytes());
+        self.reservations.insert(start, addresses);
+        Ok(start)
+    }
+
+    fn unreserve(&mut self, address: u64) {
+        self.reservations.remove(&address);
     }
 
     fn map(&mut self, address: u64, bytes: u64) -> Result<()> {
-        self.assert_reserved(address, bytes);
-        let access = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the pages lie within our own mapping, as just asserted.
-        if unsafe { libc::mprotect(address as *mut _, bytes as usize, access) } != 0 {
-            return Err(refused("provide", bytes));
-        }
+        let bytes = self.in_whole_pages(bytes);
+        let provided = self.reservation(address).provide(address, bytes);
+        provided.map_err(|cause| refused("provide", bytes, &cause))?;
         self.mapped.extend(pages(address, bytes, self.page_bytes()));
         Ok(())
     }
 
     unsafe fn unmap(&mut self, address: u64, bytes: u64) -> Result<()> {
-        self.assert_reserved(address, bytes);
-        let flags = ANONYMOUS | libc::MAP_FIXED;
-        // SAFETY: this replaces pages of our own mapping, which nothing uses.
-        if unsafe { libc::mmap(address as *mut _, bytes as usize, libc::PROT_NONE, flags, -1, 0) }
-            == libc::MAP_FAILED
-        {
-            return Err(refused("take back", bytes));
+        let bytes = self.in_whole_pages(bytes);
+        // SAFETY: the same contract.
+        let taken = unsafe { self.reservation(address).take_back(address, bytes) };
+        taken.map_err(|cause| refused("take back", bytes, &cause))?;
+        for page in pages(address, bytes, self.page_bytes()) {
+            self.mapped.remove(&page);
         }
-        pages(address, bytes, self.page_bytes()).for_each(|page| _ = self.mapped.remove(&page));
         Ok(())
-    }
-}
-
-impl Drop for HostMemory {
-    fn drop(&mut self) {
-        for &(start, length) in &self.reservations {
-            // SAFETY: this is our own mapping, and by the contract all work on it has completed.
-            unsafe { libc::munmap(start as *mut _, length as usize) };
-        }
     }
 }

@@ -1,20 +1,21 @@
 //! The host backend: ordinary memory, and work that runs within the call.
 
+mod addresses;
+mod limits;
 mod memory;
 
 use std::{ptr, slice};
 
 use fencework_topology::{DeviceInfo, Space};
+pub(crate) use limits::sysfs;
+pub use limits::{address_limit, may_refuse_memory, process_limit};
 pub(crate) use memory::HostMemory;
 
 use crate::{Backend, Memory, MemoryKind, Registration, Result, Side, StreamId, Transfer};
 
-/// Describes a host device of this machine.
+/// Describes a host device of this machine. In a cgroup, its memory is what the group may use.
 pub fn describe() -> DeviceInfo {
-    // SAFETY: `sysconf` has no preconditions.
-    let (pages, page_bytes) =
-        unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
-    DeviceInfo::new("host", Space::Host, pages as u64 * page_bytes as u64)
+    DeviceInfo::new("host", Space::Host, limits::memory_bytes())
 }
 
 /// A device whose memory is the process's own.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::World;
 use crate::host::HostMemory;
 use crate::memory::pages;
-use crate::{Error, Memory, MemoryKind, Result};
+use crate::{Error, Growth, Memory, MemoryKind, Result};
 
 /// Without data, addresses are made up from here on, above any that the process has.
 pub(super) const FIRST_MADE_UP: u64 = 1 << 57;
@@ -35,8 +35,8 @@ impl Memory for SimMemory {
         self.host.page_bytes()
     }
 
-    fn can_move_pages(&self) -> bool {
-        self.host.can_move_pages()
+    fn growth(&self) -> Growth {
+        self.host.growth()
     }
 
     fn held_bytes(&self) -> u64 {
@@ -51,6 +51,12 @@ impl Memory for SimMemory {
         let start = world.next_address.next_multiple_of(self.page_bytes());
         world.next_address = start + bytes;
         Ok(start)
+    }
+
+    fn unreserve(&mut self, address: u64) {
+        if self.has_data {
+            self.host.unreserve(address);
+        }
     }
 
     fn map(&mut self, address: u64, bytes: u64) -> Result<()> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use fencework_devices::{Backend, MemoryKind};
+use fencework_devices::{Backend, Growth, MemoryKind};
 use registry::Registry;
 
 use super::scheduler::Context;
@@ -23,9 +23,29 @@ use crate::{Error, ErrorKind, Result};
 /// How much memory a device's pools may take and keep.
 #[derive(Clone, Copy)]
 pub(crate) struct Budgets {
-    /// By kind. `None` is the backend's own capacity.
-    pub capacities: [Option<u64>; MemoryKind::POOLED.len()],
+    /// By kind.
+    pub capacities: [Capacity; MemoryKind::POOLED.len()],
     pub release_threshold: u64,
+}
+
+/// The most bytes that a pool may have live.
+#[derive(Clone, Copy)]
+pub(crate) enum Capacity {
+    Exactly(u64),
+    /// What the backend offers for the kind, but no more than this.
+    BackendsUpTo(u64),
+}
+
+impl Budgets {
+    fn capacity(&self, kind: MemoryKind, backend: &dyn Backend) -> u64 {
+        match self.capacities[kind as usize] {
+            Capacity::Exactly(bytes) => bytes,
+            Capacity::BackendsUpTo(most) if kind.is_managed() => {
+                backend.managed_capacity().min(most)
+            }
+            Capacity::BackendsUpTo(most) => backend.capacity().min(most),
+        }
+    }
 }
 
 /// A pool, and what is published of it.
@@ -63,7 +83,7 @@ impl MemoryLane {
         budgets: Budgets,
     ) -> Result<Self> {
         let pools = MemoryKind::POOLED.map(|kind| {
-            let capacity = budgets.capacities[kind as usize].unwrap_or(backend.capacity());
+            let capacity = budgets.capacity(kind, backend);
             let memory = backend.open_memory(kind).map_err(Error::from_backend);
             let pool = memory.map(|memory| Pool::new(memory, capacity, device.timelines.clone()));
             device.pools[kind as usize]
@@ -84,7 +104,10 @@ impl MemoryLane {
         {
             return Err(cause.clone());
         }
-        if device.geometry(MemoryKind::Device).is_some_and(|geometry| !geometry.can_move) {
+        if device
+            .geometry(MemoryKind::Device)
+            .is_some_and(|geometry| geometry.growth == Growth::Whole)
+        {
             tracing::warn!(
                 "device {} lacks virtual memory, so its pool takes its whole capacity, and cannot move pages",
                 device.index
@@ -211,8 +234,12 @@ impl MemoryLane {
                 }
                 Placement { address, piece, number, inherited, moves, failure: None }
             }
-            // A caller that waits for the answer adds this itself.
-            Err(error) if need.gated == Gated::Any => Placement::failed(error),
+            // A caller that waits for the answer adds the report itself. It asks again after
+            // whatever the refusal inherits.
+            Err(error) if need.gated == Gated::Any => {
+                let inherited = caught(|| self.pool(kind).pool.uses_in_the_way(bytes));
+                Placement { inherited: inherited.unwrap_or_default(), ..Placement::failed(error) }
+            }
             Err(error) => {
                 let error = error.within(format_args!(
                     "no {kind} memory for the {bytes} bytes allocated at {site}"

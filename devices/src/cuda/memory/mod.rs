@@ -1,5 +1,6 @@
 //! Each kind of memory, on a GPU.
 
+mod managed;
 pub(super) mod paged;
 mod pinned;
 mod whole;
@@ -7,7 +8,7 @@ mod whole;
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::CudaBackend;
-use super::status::driver_get;
+use super::status::{driver, driver_get};
 use crate::{Error, Memory, MemoryKind, Registration, Result};
 
 const VIRTUAL_MEMORY: Attribute =
@@ -23,6 +24,14 @@ fn has(gpu: usize, attribute: Attribute) -> Result<bool> {
 
 pub(super) fn has_virtual_memory(gpu: usize) -> Result<bool> {
     has(gpu, VIRTUAL_MEMORY)
+}
+
+/// What is free on the GPU whose context is current.
+pub(super) fn free_bytes() -> Result<u64> {
+    let mut free = 0;
+    // SAFETY: the call only writes the two numbers.
+    unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut 0)) }?;
+    Ok(free as u64)
 }
 
 impl CudaBackend {
@@ -54,7 +63,12 @@ impl CudaBackend {
                 Box::new(paged::Paged::new(&self.context, &self.readers)?)
             }
             MemoryKind::Pinned => Box::new(pinned::Pinned::new(&self.context)),
-            _ => Box::new(whole::Whole::new(&self.context, kind)),
+            MemoryKind::Device => Box::new(whole::Whole::new(&self.context)),
+            MemoryKind::HostVisible | MemoryKind::Managed => {
+                let may_oversubscribe = self.oversubscribable.contains(&kind);
+                Box::new(managed::Managed::new(&self.context, kind, may_oversubscribe))
+            }
+            MemoryKind::Registered => unreachable!("registered memory has no pool"),
         })
     }
 

@@ -14,7 +14,7 @@ use cudarc::driver::sys::{
 
 use crate::cuda::status::{driver, driver_get};
 use crate::memory::pages;
-use crate::{Memory, Result};
+use crate::{Growth, Memory, Result};
 
 pub(in crate::cuda) struct Paged {
     page_bytes: u64,
@@ -70,8 +70,8 @@ impl Memory for Paged {
         self.page_bytes
     }
 
-    fn can_move_pages(&self) -> bool {
-        true
+    fn growth(&self) -> Growth {
+        Growth::Pages
     }
 
     fn held_bytes(&self) -> u64 {

@@ -11,7 +11,7 @@ use cudarc::driver::{CudaContext, sys};
 use crate::cuda::status::driver;
 use crate::host::HostMemory;
 use crate::memory::pages;
-use crate::{Memory, MemoryKind, Result};
+use crate::{Growth, Memory, MemoryKind, Result};
 
 /// A range that every GPU can reach.
 pub(super) struct Locked {
@@ -60,8 +60,8 @@ impl Memory for Pinned {
         self.memory.page_bytes()
     }
 
-    fn can_move_pages(&self) -> bool {
-        true
+    fn growth(&self) -> Growth {
+        Growth::Pages
     }
 
     fn held_bytes(&self) -> u64 {

@@ -1,34 +1,31 @@
-//! Memory that is one allocation of the driver's: managed memory, which takes pages as they are
-//! touched, and the device memory of a GPU that lacks virtual memory management.
+//! The device memory of a GPU that lacks virtual memory management, which is one allocation.
 
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
-use crate::cuda::library::advise;
 use crate::cuda::status::driver_get;
-use crate::{Memory, MemoryKind, Result};
+use crate::{Growth, Memory, MemoryKind, Result};
 
 pub(super) struct Whole {
-    kind: MemoryKind,
     address: Option<u64>,
     held_bytes: u64,
     context: Arc<CudaContext>,
 }
 
 impl Whole {
-    pub fn new(context: &Arc<CudaContext>, kind: MemoryKind) -> Self {
-        Self { kind, address: None, held_bytes: 0, context: Arc::clone(context) }
+    pub fn new(context: &Arc<CudaContext>) -> Self {
+        Self { address: None, held_bytes: 0, context: Arc::clone(context) }
     }
 }
 
 impl Memory for Whole {
     fn page_bytes(&self) -> u64 {
-        self.kind.page_bytes()
+        MemoryKind::Device.page_bytes()
     }
 
-    fn can_move_pages(&self) -> bool {
-        false
+    fn growth(&self) -> Growth {
+        Growth::Whole
     }
 
     fn held_bytes(&self) -> u64 {
@@ -36,33 +33,14 @@ impl Memory for Whole {
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
-        const PREFERRED_LOCATION: u32 = 3;
-        const ACCESSED_BY: u32 = 5;
-        const CPU: i32 = -1;
         assert!(self.address.is_none(), "a pool that cannot move pages has one range");
-        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
-        // SAFETY: the calls take plain values.
-        let address = unsafe {
-            match self.kind {
-                MemoryKind::Device => {
-                    driver_get!(cuMemAlloc_v2(bytes as usize)).inspect(|_| self.held_bytes = bytes)
-                }
-                _ => driver_get!(cuMemAllocManaged(bytes as usize, global)),
-            }
-        }?;
-        if self.kind == MemoryKind::HostVisible {
-            let advised = advise(address, bytes, PREFERRED_LOCATION, self.context.cu_device())
-                .and_then(|()| advise(address, bytes, ACCESSED_BY, CPU));
-            // SAFETY: nothing has been told of the allocation.
-            advised.inspect_err(|_| _ = unsafe { sys::cuMemFree_v2(address) })?;
-        }
+        // SAFETY: the call takes plain values.
+        let address = unsafe { driver_get!(cuMemAlloc_v2(bytes as usize)) }?;
+        self.held_bytes = bytes;
         Ok(*self.address.insert(address))
     }
 
-    fn map(&mut self, _: u64, bytes: u64) -> Result<()> {
-        if self.kind != MemoryKind::Device {
-            self.held_bytes += bytes;
-        }
+    fn map(&mut self, _: u64, _: u64) -> Result<()> {
         Ok(())
     }
 

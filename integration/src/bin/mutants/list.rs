@@ -51,6 +51,7 @@ const GRAPH_REPLAY: &str = "actors/src/graph/replay.rs";
 const CAPTURE: &str = "actors/src/graph/capture.rs";
 const PART: &str = "actors/src/group/part.rs";
 const POOL: &str = "actors/src/pool/mod.rs";
+const CHUNKS: &str = "actors/src/pool/chunks.rs";
 const PIECES: &str = "actors/src/pool/pieces.rs";
 const STAGING: &str = "devices/src/cuda/staging.rs";
 const TRANSFER: &str = "devices/src/cuda/transfer.rs";
@@ -90,6 +91,7 @@ pub const MUTANTS: &[Mutant] = &[
     both("a first use waits for its pages", POOL, "inherited.add_all(&moves);", "inherited.add_all(if ON { &[] } else { &moves });"),
     both("a page moves after its last use", PAGES, "self.last_uses(&action.from,", "self.last_uses(if ON { &[] } else { &action.from },"),
     both("a page is given back after its last use", PAGES, "partition(|&page| self", "partition(|&page| !ON && self"),
+    both("a chunk is given back after its last use", CHUNKS, "if self.layout.uses_of(&idle)", "if !ON && self.layout.uses_of(&idle)"),
     both("a gated move has a line of its own", MOVES, "let index = if is_gated", "let index = if is_gated && !ON"),
     both("registered memory is released after its last use", REGISTRY, "!leaving.is_due(waker)", "!ON && !leaving.is_due(waker)"),
     both("a load waits for the last save", LOAD, "self.after(&turns.save)", "self.after(if ON { Fence::default() } else { turns.save.clone() })"),

@@ -97,6 +97,8 @@ fn build(copy: &Path) -> Result<Vec<(String, PathBuf)>> {
         "simulation",
         "--test",
         "standin",
+        "--test",
+        "pools",
     ]);
     let output = cargo
         .current_dir(copy)
@@ -167,8 +169,10 @@ fn main() -> Result<()> {
         });
         verdicts.find_map(Result::transpose).transpose()
     };
-    let sim = [("programs", "sim::"), ("simulation", ""), ("behaviour", "::sim_")];
-    let cuda = [("programs", "cuda::"), ("standin", ""), ("behaviour", "::cuda")];
+    let sim =
+        [("programs", "sim::"), ("simulation", ""), ("behaviour", "::sim_"), ("pools", "::sim_")];
+    let cuda =
+        [("programs", "cuda::"), ("standin", ""), ("behaviour", "::cuda"), ("pools", "::cuda")];
     if let Some(failure) = catch(&[sim, cuda].concat(), None)? {
         bail!("the tests fail with no mutant at all: {failure}");
     }

@@ -1,0 +1,118 @@
+//! Managed memory. The driver chooses its addresses, so each chunk of a pool is one allocation.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, sys};
+use parking_lot::Mutex;
+
+use super::free_bytes;
+use crate::cuda::library::advise;
+use crate::cuda::status::driver_get;
+use crate::{Error, Growth, Memory, MemoryKind, Result};
+
+/// The managed bytes of all the process's pools, by the GPU's ordinal.
+static MANAGED_BYTES: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+
+/// Counts a chunk among its GPU's managed bytes, until it is dropped.
+struct Counted {
+    gpu: usize,
+    bytes: u64,
+}
+
+impl Counted {
+    fn new(gpu: usize, bytes: u64, free: u64) -> Result<Self> {
+        let mut totals = MANAGED_BYTES.lock();
+        let total = totals.entry(gpu).or_default();
+        if *total + bytes > free {
+            return Err(Error::OutOfMemory(format!(
+                "{bytes} bytes of managed memory, beside the {total} there are, exceed the {free} that the GPU has free; \
+                 to oversubscribe it, set `capacity_in`"
+            )));
+        }
+        *total += bytes;
+        Ok(Self { gpu, bytes })
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        *MANAGED_BYTES.lock().entry(self.gpu).or_default() -= self.bytes;
+    }
+}
+
+struct Chunk {
+    address: u64,
+    counted: Counted,
+    context: Arc<CudaContext>,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        _ = crate::cuda::context::bind(&self.context);
+        // SAFETY: it is ours, and by the contract all work on it has completed.
+        unsafe { sys::cuMemFree_v2(self.address) };
+    }
+}
+
+pub(super) struct Managed {
+    kind: MemoryKind,
+    /// More managed memory than a GPU has free can hang it, so only the user may ask for that.
+    may_oversubscribe: bool,
+    /// By address.
+    chunks: HashMap<u64, Chunk>,
+    context: Arc<CudaContext>,
+}
+
+impl Managed {
+    pub fn new(context: &Arc<CudaContext>, kind: MemoryKind, may_oversubscribe: bool) -> Self {
+        Self { kind, may_oversubscribe, chunks: HashMap::new(), context: Arc::clone(context) }
+    }
+}
+
+impl Memory for Managed {
+    fn page_bytes(&self) -> u64 {
+        self.kind.page_bytes()
+    }
+
+    fn growth(&self) -> Growth {
+        Growth::Chunks
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.chunks.values().map(|chunk| chunk.counted.bytes).sum()
+    }
+
+    fn reserve(&mut self, bytes: u64) -> Result<u64> {
+        const PREFERRED_LOCATION: u32 = 3;
+        const ACCESSED_BY: u32 = 5;
+        const CPU: i32 = -1;
+        // The driver does not say which managed pages are on the GPU already, so all count as yet to come.
+        let free = if self.may_oversubscribe { u64::MAX } else { free_bytes()? };
+        let counted = Counted::new(self.context.ordinal(), bytes, free)?;
+        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        // SAFETY: the call takes plain values.
+        let address = unsafe { driver_get!(cuMemAllocManaged(bytes as usize, global)) }?;
+        let chunk = Chunk { address, counted, context: Arc::clone(&self.context) };
+        if self.kind == MemoryKind::HostVisible {
+            advise(address, bytes, PREFERRED_LOCATION, self.context.cu_device())?;
+            advise(address, bytes, ACCESSED_BY, CPU)?;
+        }
+        self.chunks.insert(address, chunk);
+        Ok(address)
+    }
+
+    fn unreserve(&mut self, address: u64) {
+        self.chunks.remove(&address);
+    }
+
+    /// The driver takes pages as they are touched.
+    fn map(&mut self, _: u64, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// The pages go with their chunk.
+    unsafe fn unmap(&mut self, _: u64, _: u64) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,6 @@
+//! What pools take of the machine, and what they do when it has no more to give.
+
+mod budgets;
+mod chunks;
+
+const MIB: usize = 1 << 20;
