@@ -24,7 +24,7 @@ use half::{bf16, f16};
 /// ```
 pub trait Element: bytemuck::Pod + Send + Sync {
     /// The type's name in CUDA C. For a struct, a kernel's `uses` list supplies the definition. A
-    /// kernel does not compile if the two differ in size.
+    /// kernel does not compile if the two differ in size, or if this is anything but a name.
     const CUDA_TYPE: &'static str;
 }
 

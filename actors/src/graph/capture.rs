@@ -45,9 +45,9 @@ pub(super) struct Captures {
     /// The places' addresses, and then the variables.
     inputs: Vec<Input>,
     addresses: Vec<u64>,
-    variables: Vec<Range<usize>>,
+    /// Where each lies among the graph's values, and its bytes at the last replay.
+    variables: Vec<(Range<usize>, Vec<u8>)>,
     numbers: HashMap<Range<usize>, usize>,
-    values: Vec<u8>,
     /// By node.
     inputs_of: Vec<Vec<usize>>,
     replays: u64,
@@ -67,7 +67,7 @@ impl Captures {
     pub fn add_node(&mut self, mut inputs: Vec<usize>, variables: &[Range<usize>]) {
         for variable in variables {
             inputs.push(*self.numbers.entry(variable.clone()).or_insert_with(|| {
-                self.variables.push(variable.clone());
+                self.variables.push((variable.clone(), Vec::new()));
                 self.inputs.push(Input::default());
                 self.inputs.len() - 1
             }));
@@ -93,12 +93,14 @@ impl Captures {
         values: &[u8],
         issue: &mut Issue<'_>,
     ) -> Result<Progress> {
-        for (number, bytes) in self.variables.clone().into_iter().enumerate() {
-            if self.values.get(bytes.clone()) != values.get(bytes) {
+        for number in 0..self.variables.len() {
+            let (bytes, last) = &mut self.variables[number];
+            let value = &values[bytes.clone()];
+            if last != value {
+                value.clone_into(last);
                 self.note_change(self.addresses.len() + number);
             }
         }
-        values.clone_into(&mut self.values);
         let mut is_stale = self.pieces.is_empty();
         for input in &mut self.inputs {
             let is_restless =

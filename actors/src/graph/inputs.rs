@@ -83,7 +83,8 @@ impl<T: Element> SharedPlace for Arc<Buffer<T>> {
 pub struct Token(pub(super) ());
 
 /// Collects a graph's arguments, in order. See [`Buffers`].
-#[derive(Default)]
+// Other crates must have no way to make one. They could put it in the place of the one that they
+// are lent, and so lose the values and fences that have been collected.
 pub struct Binder<'a> {
     pub(super) buffers: Vec<Bound<'a>>,
     /// The values, end to end.
@@ -97,6 +98,18 @@ pub struct Binder<'a> {
 }
 
 impl<'a> Binder<'a> {
+    #[inline]
+    pub(super) fn new() -> Self {
+        Self {
+            buffers: Vec::new(),
+            values: Vec::new(),
+            scalars: Vec::new(),
+            fences: Vec::new(),
+            shape: DefaultHasher::new(),
+            borrow: PhantomData,
+        }
+    }
+
     pub(super) fn shape(&self) -> u64 {
         self.shape.finish()
     }
@@ -135,7 +148,7 @@ impl<'a> Binder<'a> {
 
 /// Hands out what stands for values and fences while recording.
 pub struct Lender {
-    pub(super) recording: u32,
+    pub(super) recording: u64,
     pub(super) next_slot: usize,
     pub(super) fences: std::vec::IntoIter<Fence>,
 }
@@ -144,7 +157,18 @@ pub struct Lender {
 /// buffer, a view, or a slice, `Vec`, array, `Option`, `Box`, map or tuple of such.
 ///
 /// [`holds_buffers!`](crate::holds_buffers) implements it for a struct. By hand, call each method
-/// on the same fields in the same order.
+/// on the same fields in the same order. The binder can only be passed on:
+///
+/// ```compile_fail,E0599
+/// use fencework::graph::{Binder, Buffers};
+///
+/// struct Resets;
+///
+/// impl Buffers for Resets {
+///     fn bind<'a>(&'a self, binder: &mut Binder<'a>) { *binder = Binder::default() }
+///     fn bind_mut<'a>(&'a mut self, _: &mut Binder<'a>) {}
+/// }
+/// ```
 #[diagnostic::on_unimplemented(note = "for a struct, list its fields with `holds_buffers!`")]
 pub trait Buffers: 'static {
     /// Lists the buffers, to be read.

@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::clock::Clock;
 use super::order::Clocks;
 use super::program::{Program, Role};
 use crate::Result;
@@ -31,38 +32,48 @@ struct Life {
     storage: usize,
     bytes: u64,
     first_node: usize,
+    last_node: usize,
     /// By chain: all nodes below this happen before its every use.
-    start: Vec<usize>,
+    start: Clock,
+    /// No node from this one on happens before its first use.
+    horizon: usize,
     /// Its last node on each chain.
     ends: BTreeMap<usize, usize>,
 }
 
 impl Life {
-    fn is_over_at(&self, start: &[usize]) -> bool {
-        self.ends.iter().all(|(&chain, &last)| start[chain] > last)
+    fn is_over_at(&self, start: &Clock) -> bool {
+        self.ends.iter().all(|(&chain, &last)| start.get(chain) > last)
+    }
+
+    /// The horizon settles most pairs that overlap, without a look at the clock.
+    #[inline]
+    fn precedes(&self, other: &Self) -> bool {
+        self.last_node < other.horizon && self.is_over_at(&other.start)
     }
 }
 
 pub(super) fn plan(program: &Program, clocks: &Clocks) -> Result<Layout> {
     let mut lives = BTreeMap::new();
     for (index, node) in program.nodes.iter().enumerate() {
-        for (part, _) in node
-            .touches
-            .iter()
-            .filter(|(part, _)| program.storages[part.storage].role == Role::Temporary)
-        {
+        for (part, _) in &node.touches {
+            let storage = &program.storages[part.storage];
+            if storage.role != Role::Temporary {
+                continue;
+            }
             let life = lives.entry(part.storage).or_insert_with(|| Life {
                 storage: part.storage,
-                bytes: program.storages[part.storage].bytes.next_multiple_of(ALIGNMENT),
+                bytes: storage.bytes.next_multiple_of(ALIGNMENT),
                 first_node: index,
-                start: vec![usize::MAX; clocks.chain_count],
+                last_node: index,
+                start: clocks.before(index),
+                horizon: clocks.horizons[index],
                 ends: BTreeMap::new(),
             });
-            if life.ends.insert(clocks.chains[index], index).is_none() {
-                life.start
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(chain, reach)| *reach = clocks.reach(index, chain).min(*reach));
+            life.last_node = index;
+            let is_first_on_chain = life.ends.insert(clocks.chains[index], index).is_none();
+            if is_first_on_chain && index > life.first_node {
+                life.start = life.start.min(&clocks.before(index));
             }
         }
     }
@@ -112,7 +123,7 @@ fn place(chains: Vec<Vec<Life>>) -> Result<Vec<(Life, u64)>> {
         for (start, other) in fitted.iter().map(|&(start, other)| (start, &all[other].0)) {
             if start >= offset + life.bytes {
                 break;
-            } else if !other.is_over_at(&life.start) && !life.is_over_at(&other.start) {
+            } else if !other.precedes(life) && !life.precedes(other) {
                 offset = offset.max(start + other.bytes);
             }
         }
@@ -129,11 +140,7 @@ fn pack_chain(mut lives: Vec<Life>) -> Result<Vec<(Life, u64)>> {
     lives.sort_by_key(|life| life.first_node);
     let mut from_here_on = Vec::from_iter(lives.iter().map(|life| life.start.clone()));
     for index in (1..lives.len()).rev() {
-        let (earlier, later) = from_here_on.split_at_mut(index);
-        earlier[index - 1]
-            .iter_mut()
-            .zip(&later[0])
-            .for_each(|(reach, &later)| *reach = later.min(*reach));
+        from_here_on[index - 1] = from_here_on[index - 1].min(&from_here_on[index]);
     }
     let lifetimes = lives.iter().zip(0..).map(|(life, start)| {
         let end = from_here_on.partition_point(|start| !life.is_over_at(start));

@@ -1,6 +1,7 @@
 //! The memory that a graph holds between replays.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -20,6 +21,8 @@ pub(super) type Arenas = BTreeMap<(usize, usize), Buffer<u8>>;
 pub(super) struct Sharing {
     arenas: Mutex<Arenas>,
     joined: OnceLock<Arc<Self>>,
+    /// The longest chain of sets that have joined this one.
+    height: AtomicU32,
 }
 
 impl Sharing {
@@ -31,15 +34,25 @@ impl Sharing {
         self.root().arenas.lock()
     }
 
+    /// Makes one set of the two, which keeps the arenas of `other`.
     fn join(self: &Arc<Self>, other: &Arc<Self>) {
         // Two sets that joined each other at once would make a ring.
         static JOINING: Mutex<()> = Mutex::new(());
         let _turn = JOINING.lock();
-        let (own, theirs) = (self.root(), other.root());
-        if !Arc::ptr_eq(own, theirs) {
-            own.joined.get_or_init(|| Arc::clone(theirs));
-            own.arenas.lock().clear();
+        let own = self.root();
+        let theirs = other.root();
+        if Arc::ptr_eq(own, theirs) {
+            return;
         }
+        // The lower tree joins the higher. Otherwise a graph that shares with one short-lived
+        // graph after another would keep a chain of them all.
+        let is_higher = own.height.load(Relaxed) > theirs.height.load(Relaxed);
+        let (root, joiner) = if is_higher { (own, theirs) } else { (theirs, own) };
+        root.height.fetch_max(joiner.height.load(Relaxed) + 1, Relaxed);
+        let kept = std::mem::take(&mut *theirs.arenas.lock());
+        joiner.joined.get_or_init(|| Arc::clone(root));
+        joiner.arenas.lock().clear();
+        *root.arenas.lock() = kept;
     }
 }
 
@@ -161,7 +174,12 @@ impl<R: Results> Graph<R> {
                 if let Role::Constant(data) = role {
                     // An upload that followed an enclosing invocation's fence could fail with it, for good.
                     let _scopes = invoke::set_aside();
-                    constants.push(Device::from_handle(Arc::clone(handle)).upload(&data[..])?);
+                    let device = Device::from_handle(Arc::clone(handle));
+                    let mut constant = device.alloc(data.len())?;
+                    // A constant that found no pages later on would poison every replay.
+                    handle.state.take_pages(constant.region.key)?;
+                    device.write(&data[..], &mut constant)?;
+                    constants.push(constant);
                 }
             }
             self.constants = constants;

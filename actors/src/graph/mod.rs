@@ -25,6 +25,7 @@
 //! ```
 
 mod capture;
+mod clock;
 mod compiled;
 mod dot;
 mod inputs;
@@ -55,6 +56,7 @@ use recording::Recorder;
 pub use results::Results;
 pub(crate) use results::{Maker, Planner};
 use segment::Segment;
+pub(crate) use variable::Passed;
 pub use variable::Variable;
 #[doc(hidden)]
 pub use variable::value_for_clauses;
@@ -128,7 +130,7 @@ impl Runtime {
 }
 
 fn bind(arguments: &mut impl Inputs) -> Binder<'_> {
-    let mut binder = Binder::default();
+    let mut binder = Binder::new();
     arguments.declare(&mut binder, Token(()));
     binder
 }
@@ -154,7 +156,8 @@ impl<R: Results> Graph<R> {
     ///
     /// # Errors
     /// If an argument differs from the recording's in type, length, device or kind, or is unwritten
-    /// where it is read; [`OutOfMemory`](ErrorKind::OutOfMemory); or see [`Queue`].
+    /// where it is read, or [`OutOfMemory`](ErrorKind::OutOfMemory). Nothing has been submitted then.
+    /// Any other error of a [`Queue`] ends the replay at the operation that was refused.
     #[track_caller]
     pub fn replay(&mut self, mut arguments: impl Inputs) -> Result<(R, Fence)> {
         self.replay_on(None, &bind(&mut arguments))

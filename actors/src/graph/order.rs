@@ -1,13 +1,16 @@
 //! Which of a recording's nodes happen before which, and the steps that they are submitted in.
 
-use std::collections::HashMap;
-use std::rc::Rc;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::program::{Action, Program};
+use super::clock::Clock;
+use super::program::{Action, Node, Program};
 use crate::home::Home;
 use crate::ledger::{Class, Ranges};
 use crate::timeline::{Point, Timeline, TimelineRef};
+
+/// A node with no lane of its own looks at so many chains for one to continue.
+const RECENT_CHAINS_MAX: usize = 16;
 
 /// One operation of a replay: a segment, or any other single node.
 pub(super) struct Step {
@@ -23,105 +26,154 @@ pub(super) struct Order {
     pub step_of: Vec<usize>,
 }
 
-/// For each node: its chain, and for every chain how many nodes, counted from the graph's first,
-/// lie up to the last one there that happens before it. A chain is a run of nodes that is in order.
+/// What happens before each node. A chain is a run of nodes that is in order.
+#[derive(Default)]
 pub(super) struct Clocks {
+    /// By node.
     pub chains: Vec<usize>,
-    /// A node's own chain is left out, so that most can share their predecessor's.
-    others: Vec<Rc<Vec<usize>>>,
-    pub chain_count: usize,
+    /// By node: no node from this one on happens before it.
+    pub horizons: Vec<usize>,
+    /// By node. Its own chain's number may lag, so that most nodes share their predecessor's clock.
+    others: Vec<Clock>,
 }
 
 impl Clocks {
-    /// All nodes of `chain` below this happen before `node`.
-    pub fn reach(&self, node: usize, chain: usize) -> usize {
-        if chain == self.chains[node] {
-            node
-        } else {
-            self.others[node].get(chain).copied().unwrap_or(0)
+    /// For each chain: all of its nodes below that number happen before `node`.
+    pub fn before(&self, node: usize) -> Clock {
+        self.others[node].raised(self.chains[node], node)
+    }
+}
+
+/// Puts nodes on chains. The first chains are the tracks.
+struct Chains<'a> {
+    program: &'a Program,
+    /// By chain: its last node so far.
+    latest: Vec<Option<usize>>,
+    /// By node: whether it may have to wait for a semaphore or another rank.
+    is_gated: Vec<bool>,
+    group_lanes: HashMap<(usize, usize), usize>,
+    /// By track: the newest chains of its nodes that no lane keeps in order.
+    unordered: HashMap<Option<usize>, VecDeque<usize>>,
+}
+
+impl<'a> Chains<'a> {
+    fn new(program: &'a Program) -> Self {
+        Self {
+            program,
+            latest: vec![None; program.tracks.len()],
+            is_gated: Vec::new(),
+            group_lanes: HashMap::new(),
+            unordered: HashMap::new(),
         }
+    }
+
+    /// The chain of the next node's lane, if it is sure to have that lane.
+    fn of_lane(&mut self, node: &Node, earlier: &[usize]) -> Option<usize> {
+        let previous = node.track.and_then(|track| self.latest[track]);
+        let is_gated =
+            matches!(node.action, Action::Given(_) | Action::Outside(_) | Action::Group(..))
+                || earlier.iter().chain(&previous).any(|&other| self.is_gated[other]);
+        self.is_gated.push(is_gated);
+        if let Action::Group(member, posting) = &node.action {
+            let chain = self.group_lanes.entry(member.lane_of(posting));
+            return Some(*chain.or_insert_with(|| {
+                self.latest.push(None);
+                self.latest.len() - 1
+            }));
+        }
+        // A transfer that may be gated gets a lane of its own, and so is in order with no other.
+        node.track.filter(|&track| {
+            !is_gated || matches!(self.program.tracks[track].class, None | Some(Class::Compute))
+        })
+    }
+
+    /// For any other node: a chain whose nodes it all follows anyway, or else a new one. Buffers
+    /// that one chain begins are packed together, which is quicker and tighter.
+    fn followed_by(&mut self, node: &Node, clock: &Clock) -> usize {
+        let recent = self.unordered.entry(node.track).or_default();
+        let is_followed = |chain: usize| self.latest[chain] < Some(clock.get(chain));
+        if let Some(chain) = recent.iter().copied().find(|&chain| is_followed(chain)) {
+            return chain;
+        }
+        recent.push_front(self.latest.len());
+        recent.truncate(RECENT_CHAINS_MAX);
+        self.latest.push(None);
+        self.latest.len() - 1
     }
 }
 
 pub(super) fn analyse(program: &Program, home: &Arc<Home>) -> (Order, Clocks) {
-    let count = program.nodes.len();
-    let mut clocks =
-        Clocks { chains: Vec::new(), others: Vec::new(), chain_count: program.tracks.len() };
+    let mut clocks = Clocks::default();
+    let mut chains = Chains::new(program);
     let mut hazards = Hazards::new(program, home);
-    let (mut edges, mut is_gated, mut group_lanes) =
-        (Vec::new(), Vec::<bool>::new(), HashMap::new());
-    let (mut latest, mut starts, mut ends) =
-        (HashMap::<usize, usize>::new(), vec![false; count], vec![false; count]);
+    let mut edges = Vec::new();
+    let mut cuts = vec![Cuts::default(); program.nodes.len()];
     for (index, node) in program.nodes.iter().enumerate() {
         let mut earlier = hazards.of(index);
-        let previous = node.track.and_then(|track| latest.get(&track));
-        is_gated.push(
-            node.track.is_none()
-                || matches!(node.action, Action::Group(..))
-                || earlier.iter().chain(previous).any(|&other| is_gated[other]),
-        );
-        let mut new_chain = || {
-            clocks.chain_count += 1;
-            clocks.chain_count - 1
-        };
-        let chain = match &node.action {
-            Action::Group(member, posting) => {
-                *group_lanes.entry(member.lane_of(posting)).or_insert_with(new_chain)
-            }
-            // A transfer that may be gated gets a lane of its own, and so is in order with no other.
-            _ => node
-                .track
-                .filter(|&track| {
-                    !is_gated[index]
-                        || program.tracks[track].class.is_none_or(|class| class == Class::Compute)
-                })
-                .unwrap_or_else(&mut new_chain),
-        };
-        let mut clock = latest
-            .insert(chain, index)
-            .map_or_else(Rc::default, |previous| Rc::clone(&clocks.others[previous]));
-        hazards.note(index, chain);
+        let lane_chain = chains.of_lane(node, &earlier);
+        let previous = lane_chain.and_then(|chain| chains.latest[chain]);
+        let latest_before = previous.max(earlier.first().copied());
+        let mut clock = previous.map_or_else(Clock::default, |node| clocks.others[node].clone());
         earlier.retain(|&other| {
             let theirs = clocks.chains[other];
-            if theirs == chain {
+            if Some(theirs) == lane_chain {
                 return true;
-            } else if clock.get(theirs).is_some_and(|&reach| reach > other) {
+            }
+            if clock.get(theirs) > other {
                 return false;
             }
-            let clock = Rc::make_mut(&mut clock);
-            clock.resize(clocks.chain_count, 0);
-            clock
-                .iter_mut()
-                .zip(clocks.others[other].iter())
-                .for_each(|(own, &their)| *own = their.max(*own));
-            (clock[theirs], starts[index], ends[other]) = (other + 1, true, true);
+            clock = clock.max(&clocks.others[other]).raised(theirs, other + 1);
+            cuts[index].before = true;
+            cuts[other].after = true;
             true
         });
+        let chain = lane_chain.unwrap_or_else(|| chains.followed_by(node, &clock));
+        chains.latest[chain] = Some(index);
+        hazards.note(index, chain);
         edges.push(earlier);
         clocks.chains.push(chain);
+        clocks.horizons.push(latest_before.map_or(0, |node| node + 1));
         clocks.others.push(clock);
     }
+    for &node in &program.awaited {
+        cuts[node].after = true;
+    }
+    let (steps, step_of) = cut_into_steps(program, &clocks.chains, &cuts);
+    (Order { edges, steps, step_of }, clocks)
+}
 
-    program.awaited.iter().for_each(|&node| ends[node] = true);
-    let (mut steps, mut step_of, mut open) = (Vec::<Step>::new(), Vec::new(), HashMap::new());
+/// Where a segment must end, since a node waits for another chain or is waited for.
+#[derive(Clone, Copy, Default)]
+struct Cuts {
+    before: bool,
+    after: bool,
+}
+
+/// The steps, and each node's.
+fn cut_into_steps(program: &Program, chains: &[usize], cuts: &[Cuts]) -> (Vec<Step>, Vec<usize>) {
+    let mut steps = Vec::<Step>::new();
+    let mut step_of = Vec::new();
+    let mut open_segments = HashMap::new();
     for (index, node) in program.nodes.iter().enumerate() {
-        let (is_body, chain) = (matches!(node.action, Action::Body(..)), clocks.chains[index]);
-        let step = open.remove(&chain).filter(|_| is_body && !starts[index]).unwrap_or_else(|| {
+        let is_body = matches!(node.action, Action::Body(..));
+        let open = open_segments.remove(&chains[index]).filter(|_| is_body && !cuts[index].before);
+        let step = open.unwrap_or_else(|| {
             steps.push(Step { nodes: Vec::new(), after: Vec::new() });
             steps.len() - 1
         });
-        open.extend((is_body && !ends[index]).then_some((chain, step)));
+        if is_body && !cuts[index].after {
+            open_segments.insert(chains[index], step);
+        }
         step_of.push(step);
         steps[step].nodes.push(index);
-        steps[step]
-            .after
-            .extend(node.after.iter().map(|&other| step_of[other]).filter(|&other| other != step));
+        let after = node.after.iter().map(|&other| step_of[other]).filter(|&other| other != step);
+        steps[step].after.extend(after);
     }
     for step in &mut steps {
         step.after.sort_unstable();
         step.after.dedup();
     }
-    (Order { edges, steps, step_of }, clocks)
+    (steps, step_of)
 }
 
 /// The ledger's own record of ranges, with a timeline for each chain, whose values are nodes.

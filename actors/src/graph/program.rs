@@ -132,6 +132,8 @@ pub(crate) enum Action {
     Given(usize),
     /// A fence that had nothing to do with the recording.
     Outside(Fence),
+    /// One fence for all the nodes that it comes after.
+    Join,
 }
 
 /// Work that is issued in one call, at each replay.

@@ -2,16 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
+use std::mem::ManuallyDrop;
+use std::ops::{Range, RangeInclusive};
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rangemap::RangeSet;
 
 use super::inputs::{Binder, Hold, Lender};
 use super::program::{Action, Argument, Node, Part, Program, Role, Storage, Track};
-use super::variable::Source;
+use super::variable::{NO_SLOT, Source};
 use crate::buffer::Region;
 use crate::device::DeviceHandle;
 use crate::home::{self, Home};
@@ -20,9 +21,15 @@ use crate::mailbox::Mode;
 use crate::timeline::Timeline;
 use crate::{Error, ErrorKind, Fence, MemoryKind, Queue, Result, invoke};
 
+/// A wait for more consecutive operations than this goes through one node that joins them.
+const DIRECT_WAITS_MAX: usize = 64;
+
 thread_local! {
     static IS_ACTIVE: Cell<bool> = const { Cell::new(false) };
-    static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
+    /// It is empty between recordings, and so needs no destructor. Without one it stays usable
+    /// while the thread or the process ends.
+    static RECORDER: ManuallyDrop<RefCell<Option<Recorder>>> =
+        const { ManuallyDrop::new(RefCell::new(None)) };
 }
 
 /// Whether operations are being recorded. A simulation's kernels run on the program's thread, and
@@ -43,18 +50,18 @@ pub(crate) fn check_may_wait() -> Result<()> {
 }
 
 pub(super) fn with<R>(visit: impl FnOnce(&mut Recorder) -> R) -> R {
-    RECORDER.with_borrow_mut(|recorder| visit(recorder.as_mut().expect("a recording is active")))
+    RECORDER.with(|recorder| visit(recorder.borrow_mut().as_mut().expect("a recording is active")))
 }
 
 /// Records with `recorder` while `function` runs, which does not unwind.
 pub(super) fn run<R>(recorder: Recorder, function: impl FnOnce() -> R) -> (R, Recorder) {
-    RECORDER.set(Some(recorder));
+    RECORDER.with(|place| place.replace(Some(recorder)));
     IS_ACTIVE.set(true);
     let scopes = invoke::set_aside();
     let results = function();
     IS_ACTIVE.set(false);
     drop(scopes);
-    (results, RECORDER.take().expect("nothing else takes it"))
+    (results, RECORDER.with(|place| place.take()).expect("nothing else takes it"))
 }
 
 /// The next operation reads a variable.
@@ -105,7 +112,9 @@ pub(crate) fn add(
     action: Action,
 ) -> Result<Fence> {
     let site = Location::caller();
-    with(|recorder| recorder.add(queue, device, call, action, site))
+    // If it is refused, the action is dropped only once the recorder is free again, since a
+    // closure's captures may submit work from their destructors.
+    with(|recorder| recorder.add(queue, device, call, action.clone(), site))
         .map_err(|error| error.or_at(site))
 }
 
@@ -138,7 +147,7 @@ fn misuse(why: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidUse, why)
 }
 
-/// Its n-th value stands for the n-th node. It fails when the recording ends, so that no fence that
+/// Its n-th value stands for the n-th node that has a fence. It fails when the recording ends, so that no fence that
 /// has escaped is waited for in vain.
 struct Placeholders(Arc<Timeline>);
 
@@ -155,9 +164,13 @@ impl Drop for Placeholders {
 }
 
 pub(super) struct Recorder {
-    pub id: u32,
+    pub id: u64,
     pub program: Program,
     placeholders: Placeholders,
+    /// The node that each value of the placeholders stands for.
+    fenced: Vec<usize>,
+    /// The nodes that join a run of those values, by its first and last.
+    joins: BTreeMap<(u64, u64), usize>,
     /// The arguments that are not empty, by device, key and offset.
     declared: BTreeMap<(usize, usize, u64), usize>,
     /// Of each storage that the graph makes.
@@ -177,7 +190,7 @@ impl Recorder {
         name: &'static str,
         binder: &Binder<'_>,
     ) -> Result<(Self, Lender)> {
-        static BEGUN: AtomicU32 = AtomicU32::new(0);
+        static BEGUN: AtomicU64 = AtomicU64::new(0);
         let (site, scalars) =
             (Location::caller(), binder.scalars.iter().map(|(kind, _)| *kind).collect());
         let mut recorder = Self {
@@ -196,6 +209,8 @@ impl Recorder {
                 awaited: Vec::new(),
             },
             placeholders: Placeholders(Arc::new(Timeline::for_semaphore(home, 0, site))),
+            fenced: Vec::new(),
+            joins: BTreeMap::new(),
             declared: BTreeMap::new(),
             written: HashMap::new(),
             tracks: HashMap::new(),
@@ -234,20 +249,23 @@ impl Recorder {
             });
         }
         let fences = Vec::from_iter((0..binder.fences.len()).map(|number| {
-            let node = recorder.stand_for(Action::Given(number));
-            recorder.fence(node)
+            let node = recorder.stand_for(Action::Given(number), Vec::new());
+            recorder.fence_for(node)
         }));
         let lender = Lender { recording: recorder.id, next_slot: 0, fences: fences.into_iter() };
         Ok((recorder, lender))
     }
 
     pub fn finish(self) -> Result<Program> {
-        match self.has_foreign_variable {
-            true => Err(misuse(
+        if self.has_foreign_variable {
+            return Err(misuse(
                 "it uses a variable of another graph's recording, or one that was mapped on another thread",
-            )),
-            false => Ok(self.program),
+            ));
         }
+        if self.program.values.len() >= NO_SLOT as usize {
+            return Err(misuse("its variables take 4 GiB or more; pass such data in buffers"));
+        }
+        Ok(self.program)
     }
 
     pub fn own(&mut self, (recording, bytes): Source) -> Range<usize> {
@@ -271,19 +289,20 @@ impl Recorder {
         }
     }
 
-    fn fence(&self, node: usize) -> Fence {
-        Fence::point(Arc::clone(&self.placeholders.0), node as u64 + 1)
+    /// Gives a node the next value of the placeholders.
+    fn fence_for(&mut self, node: usize) -> Fence {
+        self.fenced.push(node);
+        Fence::point(Arc::clone(&self.placeholders.0), self.fenced.len() as u64)
     }
 
-    fn stand_for(&mut self, action: Action) -> usize {
-        let (site, touches, variables, after) =
-            (Location::caller(), Vec::new(), Vec::new(), Vec::new());
+    /// Adds a node that only stands for a fence.
+    fn stand_for(&mut self, action: Action, after: Vec<usize>) -> usize {
         self.program.nodes.push(Node {
             name: "fence",
-            site,
+            site: Location::caller(),
             track: None,
-            touches,
-            variables,
+            touches: Vec::new(),
+            variables: Vec::new(),
             after,
             kept: None,
             action,
@@ -352,8 +371,9 @@ impl Recorder {
             kept,
             action,
         });
-        invoke::note(&self.placeholders.0, self.program.nodes.len() as u64);
-        Ok(self.fence(self.program.nodes.len() - 1))
+        let fence = self.fence_for(self.program.nodes.len() - 1);
+        invoke::note(&self.placeholders.0, self.fenced.len() as u64);
+        Ok(fence)
     }
 
     /// The nodes that a fence is of. Any other part of it gets a node of its own.
@@ -364,13 +384,36 @@ impl Recorder {
                 "a graph cannot wait for `Fence::any` of its own operations or arguments",
             )
         })?;
-        let mut nodes = Vec::from_iter(runs.into_iter().flatten().map(|value| value as usize - 1));
+        let mut nodes = Vec::from_iter(runs.into_iter().flat_map(|run| self.nodes_of_run(run)));
         for other in others {
-            let (identity, next) = (other.identity(), self.program.nodes.len());
-            let node = *self.outside.entry(identity).or_insert(next);
-            nodes.push(if node == next { self.stand_for(Action::Outside(other)) } else { node });
+            let next = self.program.nodes.len();
+            let node = *self.outside.entry(other.identity()).or_insert(next);
+            nodes.push(if node == next {
+                self.stand_for(Action::Outside(other), Vec::new())
+            } else {
+                node
+            });
         }
         Ok(nodes)
+    }
+
+    /// If each of many operations listed each of many others, that would be quadratic. So a long run
+    /// is joined once, and the same run or a longer one starts from that node.
+    fn nodes_of_run(&mut self, run: RangeInclusive<u64>) -> Vec<usize> {
+        let (first, last) = run.into_inner();
+        let mut nodes = Vec::new();
+        let mut next = first;
+        if let Some((&(_, end), &join)) = self.joins.range((first, 0)..=(first, last)).next_back() {
+            nodes.push(join);
+            next = end + 1;
+        }
+        nodes.extend((next..=last).map(|value| self.fenced[value as usize - 1]));
+        if nodes.len() <= DIRECT_WAITS_MAX {
+            return nodes;
+        }
+        let join = self.stand_for(Action::Join, nodes);
+        self.joins.insert((first, last), join);
+        vec![join]
     }
 
     fn argument_at(&self, region: &Region, offset: u64) -> Option<usize> {
@@ -449,7 +492,8 @@ impl Recorder {
     }
 
     pub fn shared_argument(&self, region: &Region) -> Option<usize> {
-        let argument = self.argument_at(region, region.offset)?;
+        // An empty part of a buffer starts where its neighbour does, and is not that neighbour.
+        let argument = self.argument_at(region, region.offset).filter(|_| region.bytes > 0)?;
         let is_same =
             Arc::ptr_eq(&self.program.storages[argument].handle.state, &region.handle.state)
                 && self.end_of(argument) > region.offset;

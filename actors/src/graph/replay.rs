@@ -30,6 +30,8 @@ impl<R: Results> Graph<R> {
         if binder.scalars.iter().any(|(_, source)| source.is_some()) {
             return Err(Error::here(ErrorKind::InvalidUse, super::variable::OUTSIDE));
         }
+        // The user's functions run before the lock is taken, since they may use a graph that shares it.
+        let values = Arc::<[u8]>::from(program.values_for(binder));
         // Held throughout, so that replays which share the memory are submitted one after the other.
         let mut arenas = memory.lock();
         self.take_memory(&mut arenas)?;
@@ -61,13 +63,13 @@ impl<R: Results> Graph<R> {
             compiled.check_written(&regions)?;
         }
 
-        let (values, mut reads) = (Arc::<[u8]>::from(program.values_for(binder)), Reads::new());
+        let mut reads = Reads::new();
         let mut fences = Vec::<Fence>::with_capacity(order.steps.len());
         for (step, segment) in order.steps.iter().zip(&self.segments) {
             let node = &program.nodes[step.nodes[0]];
             let after = step.after.iter().map(|&earlier| fences[earlier].clone());
-            let fence = match (self.queue_for(node, on, after), segment) {
-                (None, _) => node.stood_for(binder),
+            let fence = match (self.queue_for(node, on, after.clone()), segment) {
+                (None, _) => node.stood_for(binder, after),
                 (Some(queue), Some(segment)) => {
                     // SAFETY: the uses are distinct, and those that write are of places that may be written.
                     let parts = Parts::from_iter(
@@ -126,10 +128,10 @@ impl<R: Results> Graph<R> {
         let (id, own) = program.add_values_to_recording(binder);
         let (mut fences, mut reads) = (Vec::<Fence>::new(), Reads::new());
         for (index, node) in program.nodes.iter().enumerate() {
-            let Some(queue) =
-                self.queue_for(node, on, node.after.iter().map(|&earlier| fences[earlier].clone()))
-            else {
-                fences.push(node.stood_for(binder));
+            let after = node.after.iter().map(|&earlier| fences[earlier].clone());
+            let Some(queue) = self.queue_for(node, on, after.clone()) else {
+                let fence = node.stood_for(binder, after);
+                fences.push(fence);
                 continue;
             };
             // SAFETY: the recording has checked the node's own borrows.
@@ -214,10 +216,11 @@ fn uses_of<'a>(parts: &'a [Region], touches: &[Touch]) -> Uses<'a> {
 }
 
 impl Node {
-    fn stood_for(&self, binder: &Binder<'_>) -> Fence {
+    fn stood_for(&self, binder: &Binder<'_>, after: impl Iterator<Item = Fence>) -> Fence {
         match &self.action {
             Action::Given(number) => binder.fences[*number].clone(),
             Action::Outside(fence) => fence.clone(),
+            Action::Join => Fence::all(after),
             _ => unreachable!("any other node has a track"),
         }
     }
@@ -287,7 +290,7 @@ impl Program {
     }
 
     /// Gives our values a part of the recording's. Returns the recording, and where that part starts.
-    fn add_values_to_recording(&self, binder: &Binder<'_>) -> (u32, usize) {
+    fn add_values_to_recording(&self, binder: &Binder<'_>) -> (u64, usize) {
         let (values, derivations) = (self.values_for(binder), self.derivations.clone());
         recording::with(|recorder| {
             let own = recorder.add_values(&values);

@@ -7,11 +7,13 @@ use crate::launch::Scalar;
 use crate::{Error, ErrorKind, Result};
 
 /// The slot of a plain value.
-const NO_SLOT: u32 = u32::MAX;
+pub(super) const NO_SLOT: u32 = u32::MAX;
+/// Recordings are numbered from zero, and none lives to get this number.
+const NO_RECORDING: u64 = u64::MAX;
 pub(super) const OUTSIDE: &str = "a graph's variable cannot be used outside its recording";
 
 /// A variable's recording, and its bytes among that graph's values.
-pub(crate) type Source = (u32, Range<usize>);
+pub(crate) type Source = (u64, Range<usize>);
 
 /// A value that may differ from one replay of a [`Graph`](super::Graph) to the next, such as a
 /// learning rate.
@@ -25,13 +27,13 @@ pub struct Variable<T> {
     pub(crate) value: T,
     /// Its offset among the values of a replay.
     pub(crate) slot: u32,
-    pub(super) recording: u32,
+    pub(super) recording: u64,
 }
 
 impl<T: Scalar> From<T> for Variable<T> {
     #[inline(always)]
     fn from(value: T) -> Self {
-        Self { value, slot: NO_SLOT, recording: 0 }
+        Self { value, slot: NO_SLOT, recording: NO_RECORDING }
     }
 }
 
@@ -56,18 +58,21 @@ impl<T: Scalar> Variable<T> {
             sources.into_iter().flatten(),
             bytemuck::bytes_of(&value),
             move |values, slot| {
-                let derived = function(self.read(values), other.read(values));
+                let derived = function(self.passed().read(values), other.passed().read(values));
                 values[slot..][..size_of::<U>()].copy_from_slice(bytemuck::bytes_of(&derived));
             },
         );
         // Off its recording's thread, it gets no slot, and so must belong to no recording.
-        Variable { value, slot: slot.unwrap_or(0), recording: slot.map_or(u32::MAX, |_| recording) }
+        Variable {
+            value,
+            slot: slot.unwrap_or(0),
+            recording: slot.map_or(NO_RECORDING, |_| recording),
+        }
     }
 
     #[inline(always)]
     pub(crate) fn source(&self) -> Option<Source> {
-        (self.slot != NO_SLOT)
-            .then(|| (self.recording, self.slot as usize..self.slot as usize + size_of::<T>()))
+        (self.slot != NO_SLOT).then(|| (self.recording, bytes_at::<T>(self.slot)))
     }
 
     #[track_caller]
@@ -78,20 +83,41 @@ impl<T: Scalar> Variable<T> {
         Ok(self.value)
     }
 
-    /// Where its value is, given those of a replay. The pointer may not be aligned.
     #[inline(always)]
-    pub(crate) fn locate(&self, values: &[u8]) -> *const T {
-        match self.source() {
-            None => &self.value,
-            Some((_, bytes)) => values.get(bytes).expect(OUTSIDE).as_ptr().cast(),
+    pub(crate) fn passed(self) -> Passed<T> {
+        Passed { value: self.value, slot: self.slot }
+    }
+}
+
+/// What an operation keeps of a variable, whose recording has been checked by then.
+#[derive(Clone, Copy)]
+pub struct Passed<T> {
+    value: T,
+    slot: u32,
+}
+
+impl<T: Scalar> Passed<T> {
+    /// Its bytes, given the values of a replay. They may not be aligned.
+    #[inline(always)]
+    pub(crate) fn bytes<'a>(&'a self, values: &'a [u8]) -> &'a [u8] {
+        match self.slot {
+            NO_SLOT => bytemuck::bytes_of(&self.value),
+            slot => values.get(bytes_at::<T>(slot)).expect(OUTSIDE),
         }
     }
 
     #[inline(always)]
     pub(crate) fn read(&self, values: &[u8]) -> T {
-        // SAFETY: a variable is recorded only in its own graph, whose slot holds a value of its type.
-        unsafe { self.locate(values).read_unaligned() }
+        match self.slot {
+            NO_SLOT => self.value,
+            _ => bytemuck::checked::pod_read_unaligned(self.bytes(values)),
+        }
     }
+}
+
+#[inline(always)]
+fn bytes_at<T>(slot: u32) -> Range<usize> {
+    slot as usize..slot as usize + size_of::<T>()
 }
 
 /// The value of a kernel's parameter, for the `clauses` that its caller evaluates.
@@ -101,10 +127,10 @@ pub fn value_for_clauses<T: Scalar>(
     variable: &Variable<T>,
     [kernel, name, clauses]: [&str; 3],
 ) -> Result<T> {
+    // Outside ASCII, a name may have marks that are neither letters nor digits.
+    let ends_word = |sign: char| sign.is_ascii() && !sign.is_ascii_alphanumeric() && sign != '_';
     if variable.slot != NO_SLOT
-        && clauses
-            .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-            .any(|word| word == name.trim_start_matches("r#"))
+        && clauses.split(ends_word).any(|word| word == name.trim_start_matches("r#"))
     {
         let why = format!(
             "`{name}` cannot be a graph's variable, since the `require` or the grid of `{kernel}` depends on it"

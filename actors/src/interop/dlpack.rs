@@ -184,6 +184,9 @@ impl Queue {
         };
         let (shape, strides, wanted) =
             (list(tensor.shape), list(tensor.strides), ElementType::of::<T>()?);
+        if usize::try_from(tensor.dimensions) != Ok(shape.len()) {
+            return invalid(format!("has no shape for its {} dimensions", tensor.dimensions));
+        }
         let Some(len) =
             shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size.try_into().ok()?))
         else {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::shape::{Reads, Scalar, Shape, Writes};
-use crate::graph::recording;
+use crate::graph::{Passed, recording};
 use crate::ledger::Uses;
 use crate::mailbox::Mode;
 use crate::{Buffer, Element, Slice, SliceMut, Variable, View, WriteOnly};
@@ -71,23 +71,23 @@ pub trait Arguments {
 pub struct Value<T>(pub T);
 
 impl<T: Scalar> Arguments for Value<T> {
-    type Shape = Variable<T>;
+    type Shape = Passed<T>;
 
     #[inline]
     fn declare(&self, _: &mut Uses<'_>) -> Self::Shape {
-        self.0.into()
+        Variable::from(self.0).passed()
     }
 }
 
 impl<T: Scalar> Arguments for Variable<T> {
-    type Shape = Self;
+    type Shape = Passed<T>;
 
     #[inline(always)]
-    fn declare(&self, _: &mut Uses<'_>) -> Self {
+    fn declare(&self, _: &mut Uses<'_>) -> Self::Shape {
         if let Some(source) = self.source() {
             recording::note_variable(source);
         }
-        *self
+        self.passed()
     }
 }
 
@@ -95,11 +95,11 @@ impl<T: Scalar> Arguments for Variable<T> {
 macro_rules! scalar_argument {
     ($scalar:ty) => {
         impl crate::launch::Arguments for $scalar {
-            type Shape = crate::Variable<Self>;
+            type Shape = crate::graph::Passed<Self>;
 
             #[inline(always)]
             fn declare(&self, _: &mut crate::ledger::Uses<'_>) -> Self::Shape {
-                (*self).into()
+                crate::Variable::from(*self).passed()
             }
         }
 

@@ -1,7 +1,7 @@
 //! Kernels on a CUDA device: compiling, loading and launching them.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::Location;
 use std::sync::{Arc, LazyLock, OnceLock};
 
@@ -17,12 +17,27 @@ use crate::queue::wrong_device;
 use crate::work::{Issue, Progress, Work};
 use crate::{Backend, Device, Error, Fence, Queue, Result};
 
-/// A kernel from PTX or a cubin, loaded on one device until the runtime stops.
+/// A kernel from PTX or a cubin, loaded on one device.
+///
+/// Once its clones, its launches and the graphs that hold it are gone, the device's next
+/// [`load_kernel`](Device::load_kernel) unloads it.
 #[derive(Clone)]
 pub struct CudaKernel {
     device: Arc<DeviceState>,
-    function: Function,
+    module: Arc<Module>,
     name: &'static str,
+}
+
+/// Keeps a kernel loaded. Unloading waits for the GPU, so its drop leaves that to the next load.
+struct Module {
+    function: Function,
+    unused: Arc<Mutex<Vec<Function>>>,
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        self.unused.lock().push(self.function);
+    }
 }
 
 impl std::fmt::Debug for CudaKernel {
@@ -47,15 +62,30 @@ impl Device {
             return Err(super::no_body(self, name));
         }
         let device = Arc::clone(&self.handle.state);
-        let function = load(&device, image.as_ref().into(), name.into())?;
-        Ok(CudaKernel { device, function, name: intern(name) })
+        device.home.check_caller()?;
+        let unused = Arc::clone(&self.handle.kernels.unused);
+        let unloaded = std::mem::take(&mut *unused.lock());
+        let function = load(&device, image.as_ref().into(), name.into(), unloaded)?;
+        Ok(CudaKernel { device, module: Arc::new(Module { function, unused }), name: intern(name) })
     }
 }
 
-/// Operations carry their names without counting references. Each distinct name is kept once.
+/// Operations, errors and traces carry names without counting references, so each distinct name is
+/// kept for good. A program that makes up names without end gets one name for all beyond a limit.
 fn intern(name: &str) -> &'static str {
-    static NAMES: LazyLock<Mutex<HashMap<String, &'static str>>> = LazyLock::new(Mutex::default);
-    NAMES.lock().entry(name.into()).or_insert_with(|| String::leak(name.into()))
+    const NAME_BYTES_MAX: usize = 256 << 10;
+    static NAMES: LazyLock<Mutex<(HashSet<&'static str>, usize)>> = LazyLock::new(Mutex::default);
+    let (names, bytes) = &mut *NAMES.lock();
+    if let Some(known) = names.get(name) {
+        return known;
+    }
+    if *bytes + name.len() > NAME_BYTES_MAX {
+        return "loaded kernel";
+    }
+    *bytes += name.len();
+    let kept = &*String::leak(name.into());
+    names.insert(kept);
+    kept
 }
 
 impl Queue {
@@ -89,15 +119,18 @@ impl Queue {
         if !Arc::ptr_eq(&kernel.device, &self.handle.state) {
             return Err(wrong_device(kernel.name, "code", &self.handle.state, &kernel.device));
         }
-        self.launch_function::<false>(kernel.name, kernel.function, grid, arguments)
+        let module = Arc::clone(&kernel.module);
+        self.launch_function::<false>(kernel.name, module.function, module, grid, arguments)
     }
 
+    /// The operation holds `module` until it has completed.
     #[inline(always)]
     #[track_caller]
     pub(super) fn launch_function<const LENGTHS: bool>(
         &self,
         name: &'static str,
         function: Function,
+        module: impl Send + 'static,
         grid: Grid,
         arguments: impl Arguments,
     ) -> Result<Fence> {
@@ -105,7 +138,7 @@ impl Queue {
         let shape = arguments.declare(&mut uses);
         self.submit(
             Call::new(name, Class::Compute, &uses),
-            Launch::<_, LENGTHS> { function, dimensions, shape },
+            Launch::<_, _, LENGTHS> { function, dimensions, shape, _module: module },
         )
     }
 }
@@ -114,13 +147,14 @@ thread_local! {
     static PARAMETERS: RefCell<Parameters> = RefCell::default();
 }
 
-struct Launch<S, const LENGTHS: bool> {
+struct Launch<S, M, const LENGTHS: bool> {
     function: Function,
     dimensions: Option<Dimensions>,
     shape: S,
+    _module: M,
 }
 
-impl<S: Shape, const LENGTHS: bool> Work for Launch<S, LENGTHS> {
+impl<S: Shape, M: Send + 'static, const LENGTHS: bool> Work for Launch<S, M, LENGTHS> {
     const REPEATS: bool = true;
 
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
@@ -140,29 +174,48 @@ impl<S: Shape, const LENGTHS: bool> Work for Launch<S, LENGTHS> {
 pub(crate) struct Load {
     image: Arc<[u8]>,
     symbol: String,
+    /// The kernels to unload first.
+    unloaded: Vec<Function>,
     answer: OnceLock<Result<Function>>,
 }
 
 impl Load {
     pub fn run(&self, backend: &mut dyn fencework_devices::Backend) {
-        // SAFETY: the image is NVRTC's, or the user has vouched for it.
-        let answer = caught(|| unsafe { Issue::cuda(backend).load(&self.image, &self.symbol) });
+        let answer = caught(|| {
+            let cuda = Issue::cuda(backend);
+            for &function in &self.unloaded {
+                // SAFETY: each launch has held its module until it completed.
+                unsafe { cuda.unload(function) };
+            }
+            // SAFETY: the image is NVRTC's, or the user has vouched for it.
+            unsafe { cuda.load(&self.image, &self.symbol) }
+        });
         self.answer.get_or_init(|| answer?.map_err(Error::from_backend));
     }
 }
 
 #[track_caller]
-fn load(device: &DeviceState, image: Arc<[u8]>, symbol: String) -> Result<Function> {
-    let (load, site) =
-        (Arc::new(Load { image, symbol, answer: OnceLock::new() }), Location::caller());
+fn load(
+    device: &DeviceState,
+    image: Arc<[u8]>,
+    symbol: String,
+    unloaded: Vec<Function>,
+) -> Result<Function> {
+    let load = Arc::new(Load { image, symbol, unloaded, answer: OnceLock::new() });
+    let site = Location::caller();
     device.request(Request::Load(Arc::clone(&load)))?.settle(None)?;
     load.answer.get().expect("the actor has answered").clone().map_err(|error| error.or_at(site))
 }
 
-/// The `kernel!` kernels that one device has loaded, by the address of their source's function.
-/// Two such functions share an address only if they write the same source.
+/// The kernels that one device has loaded.
 #[derive(Default)]
-pub(crate) struct KernelCache(RwLock<HashMap<usize, Function>>);
+pub(crate) struct KernelCache {
+    /// Those of `kernel!`, by the address of their source's function. Two such functions share an
+    /// address only if they write the same source.
+    compiled: RwLock<HashMap<usize, Function>>,
+    /// Those of `load_kernel` that nothing can launch any more.
+    unused: Arc<Mutex<Vec<Function>>>,
+}
 
 impl Queue {
     /// Compiles and loads a kernel on its first use. Compiling is the caller's job, since it takes
@@ -175,7 +228,7 @@ impl Queue {
         architecture: u32,
     ) -> Result<Function> {
         self.handle.state.home.check_caller()?;
-        let known = self.handle.kernels.0.read().get(&(source as usize)).copied();
+        let known = self.handle.kernels.compiled.read().get(&(source as usize)).copied();
         match known {
             Some(function) => Ok(function),
             None => self.compile_and_load(source, architecture),
@@ -191,6 +244,7 @@ impl Queue {
         static IMAGES: LazyLock<Mutex<HashMap<(String, u32), Image>>> =
             LazyLock::new(Mutex::default);
         let (source, site) = (source_of(), Location::caller());
+        source.check_type_names().map_err(|error| error.or_at(site))?;
         let text = source.to_string();
         let entry = Arc::clone(IMAGES.lock().entry((text.clone(), architecture)).or_default());
         let image = match &mut *entry.lock() {
@@ -205,14 +259,25 @@ impl Queue {
             }
         };
         let function =
-            load(&self.handle.state, image, source.symbol()).map_err(|error| {
+            load(&self.handle.state, image, source.symbol(), Vec::new()).map_err(|error| {
                 match error.kind() {
                     crate::ErrorKind::Compile => error
                         .within("NVRTC may be of a later major version of CUDA than the driver"),
                     _ => error,
                 }
             })?;
-        self.handle.kernels.0.write().insert(source_of as usize, function);
+        self.handle.kernels.compiled.write().insert(source_of as usize, function);
         Ok(function)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_so_many_names_are_kept() {
+        let first = super::intern("first");
+        let names = (0..10_000).map(|number| super::intern(&format!("{number:0100}")));
+        assert!(std::collections::HashSet::<_>::from_iter(names).len() < 3000);
+        assert!(std::ptr::eq(super::intern("first"), first) && first == "first");
     }
 }

@@ -74,7 +74,7 @@ macro_rules! kernel {
         $crate::__kernel! {
             @parse [
                 [$(#[$attribute])*] [$(pub $(($($scope)+))?)?] $name [$($($generic $(: $bound)?),+)?]
-                [$($conditions)?] [$($host)?] [$($grid [$($uses)?] $body)?]
+                [$($conditions)?] [$($host)?] [$(unsafe $grid [$($uses)?] $body)?]
             ] [] $($parameters)*
         }
     )+};
@@ -87,7 +87,7 @@ macro_rules! kernel {
 }
 
 /// Rewrites each parameter as `(name, type for the caller, argument, CUDA parameter, holder)`, and then
-/// writes the function.
+/// writes the function. A CUDA body keeps its `unsafe`, so that a direct call must write that too.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __kernel {
@@ -130,7 +130,7 @@ macro_rules! __kernel {
     (@cuda $queue:ident $function:ident [] $($unused:tt)*) => {};
     (
         @cuda $queue:ident $function:ident
-        [($size:ident = $extent:expr $(, $option:ident = $value:expr)* $(,)?) [$([$($uses:expr),* $(,)?])?] $body:literal]
+        [unsafe ($size:ident = $extent:expr $(, $option:ident = $value:expr)* $(,)?) [$([$($uses:expr),* $(,)?])?] $body:literal]
         [$($generic:ident)*] [$(($name:ident, $argument:expr, $kind:ident, $inner:ty))*]
     ) => {
         let grid = $crate::Grid::$size($extent)$(.$option($value))*;
@@ -162,7 +162,7 @@ macro_rules! __kernel {
         )
     };
     (@grid []) => { "" };
-    (@grid [$grid:tt $($rest:tt)*]) => { stringify!($grid) };
+    (@grid [unsafe $grid:tt $($rest:tt)*]) => { stringify!($grid) };
     // The clauses see a plain value, and the operation gets what was passed.
     (@value Scalar $held:ident $name:ident $inner:ty, $names:expr) => {
         let $held: $crate::Variable<$inner> = $name.into();
@@ -219,7 +219,8 @@ pub unsafe fn launch_cuda(
     arguments: impl Arguments,
 ) -> Result<Fence> {
     let Some(architecture) = queue.handle.architecture else { return Err(no_body(queue, name)) };
-    queue.launch_function::<true>(name, queue.function_of(source, architecture)?, grid, arguments)
+    let function = queue.function_of(source, architecture)?;
+    queue.launch_function::<true>(name, function, (), grid, arguments)
 }
 
 /// The error for code that the queue's backend cannot run.

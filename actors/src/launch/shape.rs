@@ -8,8 +8,9 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use super::{CudaMut, CudaRef};
+use crate::Element;
+use crate::graph::Passed;
 use crate::work::Addresses;
-use crate::{Element, Variable};
 
 mod sealed {
     pub trait Sealed {}
@@ -19,7 +20,9 @@ mod sealed {
 }
 
 /// A value that a kernel can take: any [`Element`], or a `bool`.
-pub trait Scalar: sealed::Sealed + bytemuck::NoUninit + Send + Sync {
+pub trait Scalar:
+    sealed::Sealed + bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync
+{
     /// The type's name in CUDA C.
     const CUDA_TYPE: &'static str;
 }
@@ -135,7 +138,7 @@ buffer_shapes! {
     Writes: &'x mut [T], from_raw_parts_mut, CudaMut;
 }
 
-impl<T: Scalar> Shape for Variable<T> {
+impl<T: Scalar> Shape for Passed<T> {
     type Host<'x> = T;
     type Cuda<'x> = T;
 
@@ -150,7 +153,7 @@ impl<T: Scalar> Shape for Variable<T> {
 
     #[inline]
     fn parameters(&self, addresses: &mut Addresses<'_>, parameters: &mut Parameters) {
-        parameters.pointers.push(self.locate(addresses.values).cast_mut().cast());
+        parameters.pointers.push(self.bytes(addresses.values).as_ptr().cast_mut().cast());
     }
 }
 

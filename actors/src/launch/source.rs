@@ -4,6 +4,7 @@ use std::alloc::Layout;
 use std::fmt;
 
 use super::Scalar;
+use crate::{Error, ErrorKind, Result};
 
 const PRELUDE: &str = include_str!("prelude.cuh");
 
@@ -58,6 +59,24 @@ impl Source {
     /// Prefixed, so that a kernel may be called `exp` or `min`.
     pub(super) fn symbol(&self) -> String {
         format!("fencework_kernel_{}", plain(self.name))
+    }
+
+    /// `Element` is a safe trait, so its name for a type must not bring code or a reference into
+    /// a kernel that someone else has vouched for.
+    pub(super) fn check_type_names(&self) -> Result<()> {
+        let is_plain = |sign: char| sign.is_alphanumeric() || "_ :<>,*".contains(sign);
+        let generics = self.generics.iter().map(|&(_, cuda_type)| cuda_type);
+        let mut names = generics.chain(self.parameters.iter().map(|parameter| parameter.cuda_type));
+        match names.find(|name| !name.chars().all(is_plain)) {
+            None => Ok(()),
+            Some(name) => Err(Error::new(
+                ErrorKind::Compile,
+                format_args!(
+                    "`{}` has an element whose `CUDA_TYPE`, {name:?}, is not a type's name",
+                    self.name
+                ),
+            )),
+        }
     }
 }
 

@@ -38,7 +38,7 @@ pub(super) enum State {
     /// Sent to the pool as the request `at`. If `is_answered`, its slot can be read.
     Placed { slot: SlotRef, at: Point, is_answered: bool },
     /// It stands for a storage of a graph, by the recording's number and its own. It has no block.
-    Recorded((u32, u32)),
+    Recorded((u64, u32)),
 }
 
 /// The stream whose later work follows every use of a buffer so far, if there is one. The ranges

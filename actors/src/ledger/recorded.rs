@@ -20,7 +20,7 @@ impl DeviceState {
         &self,
         kind: MemoryKind,
         bytes: u128,
-        storage: (u32, u32),
+        storage: (u64, u32),
     ) -> Result<usize> {
         self.check_open()?;
         if self.geometry(kind).is_none() {
@@ -36,7 +36,7 @@ impl DeviceState {
     }
 
     /// The storage that a buffer stands for, and its label.
-    pub fn describe(&self, key: usize) -> (Option<(u32, u32)>, Option<Cow<'static, str>>) {
+    pub fn describe(&self, key: usize) -> (Option<(u64, u32)>, Option<Cow<'static, str>>) {
         let allocation = &self.lock().buffers.allocations[key];
         let storage =
             if let State::Recorded(storage) = allocation.state { Some(storage) } else { None };

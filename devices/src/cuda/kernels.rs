@@ -26,17 +26,24 @@ pub struct Dimensions {
 }
 
 struct Loaded {
+    module: CUmodule,
     function: CUfunction,
     /// The dynamic shared memory that has been asked for. A kernel must opt in to more than 48 KiB
     /// in all, and its static share is unknown here.
     shared_bytes: u32,
 }
 
-/// Modules stay loaded until the device closes, since unloading one waits for the GPU.
+/// By function. One that has been unloaded leaves a gap for the next.
 #[derive(Default)]
-pub(super) struct Kernels {
-    modules: Vec<CUmodule>,
-    functions: Vec<Loaded>,
+pub(super) struct Kernels(Vec<Option<Loaded>>);
+
+impl Kernels {
+    fn add(&mut self, loaded: Loaded) -> Function {
+        let index = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(loaded);
+        Function(index)
+    }
 }
 
 impl CudaBackend {
@@ -67,10 +74,18 @@ impl CudaBackend {
                     sys::cuModuleUnload(module);
                     reword(error, &format!("the module has no kernel `{name}`"), "")
                 })?;
-            self.kernels.modules.push(module);
-            self.kernels.functions.push(Loaded { function, shared_bytes: 0 });
+            Ok(self.kernels.add(Loaded { module, function, shared_bytes: 0 }))
         }
-        Ok(Function(self.kernels.functions.len() - 1))
+    }
+
+    /// Unloads a kernel. The driver may wait for the GPU to go idle.
+    ///
+    /// # Safety
+    /// `function` is of this device. Its launches have completed, and it is not used again.
+    pub unsafe fn unload(&mut self, function: Function) {
+        let loaded = self.kernels.0[function.0].take().expect("it is loaded");
+        // SAFETY: the same contract.
+        unsafe { sys::cuModuleUnload(loaded.module) };
     }
 
     /// Starts a kernel. The parameters have been copied on return.
@@ -87,7 +102,7 @@ impl CudaBackend {
     ) -> Result<()> {
         let Dimensions { grid: [x, y, z], block: [bx, by, bz], shared_bytes } = *dimensions;
         let stream = self.stream(stream)?.owned.0;
-        let loaded = &mut self.kernels.functions[function.0];
+        let loaded = self.kernels.0[function.0].as_mut().expect("it is loaded");
         let (function, parameters) = (loaded.function, parameters.as_mut_ptr());
         // SAFETY: the handles are live, and the caller vouches for the rest.
         unsafe {
@@ -125,7 +140,7 @@ fn reword(error: Error, summary: &str, log: &str) -> Error {
 
 impl Drop for Kernels {
     fn drop(&mut self) {
-        for &module in &self.modules {
+        for Loaded { module, .. } in self.0.drain(..).flatten() {
             // SAFETY: the module is live, and by the contract its kernels have completed.
             unsafe { sys::cuModuleUnload(module) };
         }

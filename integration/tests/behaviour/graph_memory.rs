@@ -1,6 +1,7 @@
 //! A graph's memory is planned tightly, known beforehand, shared and given back.
 
 use fencework::{Device, Graph, Reduction};
+use fencework_integration::lab::Target;
 
 use crate::graphs::plus;
 use crate::prelude::*;
@@ -9,6 +10,7 @@ on_every_backend!(
     temporaries_share_bytes_only_where_they_are_ordered,
     a_side_transfer_does_not_spoil_the_plan,
     what_a_collective_has_read_is_free_once_a_later_one_is_awaited,
+    transfers_after_a_collective_share_bytes_however_many,
     graphs_share_memory_and_give_it_back,
     instances_run_at_once,
     a_graph_that_cannot_fit_is_refused_cleanly,
@@ -77,6 +79,30 @@ fn what_a_collective_has_read_is_free_once_a_later_one_is_awaited(lab: &Lab) -> 
     })?;
     graph.replay(&mut sum)?;
     assert_eq!((get(&sum), graph.footprint(&device).temporaries), (vec![36], 2048));
+    rt.shutdown()
+}
+
+fn transfers_after_a_collective_share_bytes_however_many(lab: &Lab) -> Result<()> {
+    let (rt, [d0, d1]) = lab.start()?;
+    let world = rt.world()?;
+    let mut cells = [d0.full(1u64, 1)?, d1.full(2u64, 1)?];
+    let mut record = |rounds: usize| {
+        rt.record("to and fro", &mut cells, |[near, far]| {
+            world[0].all_reduce(near, Reduction::Sum)?;
+            world[1].all_reduce(far, Reduction::Sum)?;
+            let mut value = d0.fetch(far)?;
+            for _ in 0..rounds {
+                value = d0.fetch(&d1.fetch(&value)?)?;
+            }
+            add(&d0, &value, near).map(drop)
+        })
+    };
+    if lab.target == Target::Host {
+        assert_eq!(record(15_000)?.footprint(&d0).temporaries, 256);
+    }
+    let mut graph = record(20)?;
+    graph.replay(&mut cells)?;
+    assert_eq!((get(&cells[0]), graph.footprint(&d1).temporaries), (vec![6], 256));
     rt.shutdown()
 }
 

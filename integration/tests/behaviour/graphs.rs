@@ -17,6 +17,7 @@ on_every_backend!(
     fences_are_arguments_and_results,
     a_replay_follows_its_queue,
     a_failure_names_its_node_and_passes,
+    a_long_invocation_passes_on_its_order_and_failure,
 );
 
 struct State {
@@ -293,5 +294,27 @@ fn a_failure_names_its_node_and_passes(lab: &Lab) -> Result<()> {
     assert_fails!(graph.replay(&x)?.0.read()?.wait(), User, "planted");
     set(&device, 5, &mut x)?;
     assert_eq!(get(&graph.replay(&x)?.0), [6]);
+    rt.shutdown()
+}
+
+fn a_long_invocation_passes_on_its_order_and_failure(lab: &Lab) -> Result<()> {
+    let (rt, [d0, d1]) = lab.start()?;
+    let mut cells = [d0.zeros(1)?, d1.zeros(1)?];
+    let mut inner = rt.record("two parts", &mut cells, |[near, far]| {
+        let count = || (0..100).try_for_each(|round| step(&d0, round, near).map(drop));
+        let (_, first) = rt.invoke("first", count)?;
+        rt.invoke_after("second", first, || set(&d1, 7, far)).map(|(last, _)| last)
+    })?;
+    let mut outer = rt.record("outer", &mut cells, |cells| Ok(inner.replay(cells)?.0))?;
+    for graph in [&mut inner, &mut outer] {
+        d0.fill(0, &mut cells[0])?;
+        let hold = Hold::new(&rt, &d0)?;
+        let (last, _) = graph.replay(&mut cells)?;
+        assert_fails!(last.wait_timeout(Duration::from_millis(5)), Timeout);
+        hold.open()?;
+        assert_eq!([get(&cells[0]), get(&cells[1])], [[100], [7]]);
+        fail(&d0, &mut cells[0])?;
+        assert_fails!(graph.replay(&mut cells)?.0.wait(), User, "planted");
+    }
     rt.shutdown()
 }

@@ -7,6 +7,7 @@ mod failure;
 mod feeds;
 mod fences;
 mod files;
+mod forging;
 mod graph_memory;
 mod graphs;
 mod groups;

@@ -3,8 +3,8 @@
 use fencework::cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use fencework::cudarc::cublas::{Gemm, GemmConfig};
 use fencework::cudarc::driver::{CudaContext, result, sys};
-use fencework::{Buffer, ErrorKind, Result};
-use fencework_integration::kernels::{add, set};
+use fencework::{Buffer, ErrorKind, Grid, Result};
+use fencework_integration::kernels::{STEP_SOURCE, add, set};
 use fencework_integration::lab::Lab;
 use fencework_integration::on_cuda;
 
@@ -14,6 +14,7 @@ on_cuda!(
     cublas_calls_are_captured,
     a_closure_that_cannot_be_captured_still_runs,
     another_library_may_capture_meanwhile,
+    dropped_kernels_and_graphs_leave_the_driver,
 );
 
 fn calls(lab: &Lab, name: &str) -> u64 {
@@ -132,5 +133,36 @@ fn another_library_may_capture_meanwhile(lab: &Lab) -> Result<()> {
     // SAFETY: the stream is live, and the graph is not used.
     unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }
         .unwrap();
+    rt.shutdown()
+}
+
+fn dropped_kernels_and_graphs_leave_the_driver(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let image = fencework::cudarc::nvrtc::compile_ptx(STEP_SOURCE).unwrap().to_src();
+    let mut counter = device.zeros::<u64>(1)?;
+    // SAFETY: it is text.
+    let load = || unsafe { device.load_kernel(&image, "step") };
+    let count = |counter: &mut Buffer<u64>, steps: std::ops::Range<u64>| {
+        let kernel = load()?;
+        for step in steps {
+            // SAFETY: the arguments are the kernel's.
+            unsafe { device.launch(&kernel, Grid::threads(1), (step, &mut *counter, 1usize)) }?;
+        }
+        Ok(())
+    };
+    for round in 0..30 {
+        let gate = rt.semaphore(0);
+        let first = 4 * round;
+        rt.invoke_after("held", gate.at(1), || count(&mut counter, first..first + 1))?;
+        let mut graph =
+            rt.record("counts", &mut counter, |cell| count(cell, first + 1..first + 4))?;
+        // The held launch and the graph are all that keep their kernels by now.
+        load()?;
+        gate.signal(1)?;
+        graph.replay(&mut counter)?.1.wait()?;
+    }
+    assert_eq!(counter.read()?.wait()?, [120]);
+    let live = lab.standin().report().live;
+    assert!(live["modules"] < 10 && calls(lab, "cuGraphExecDestroy") > 25, "{live:?}");
     rt.shutdown()
 }

@@ -1,0 +1,185 @@
+//! What graphs take of the heap: in proportion to their size, and nothing once they are gone.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use fencework::Reduction::Sum;
+use fencework::{Buffer, Device, Error, Fence, Graph, Result, Runtime};
+use fencework_integration::kernels::{add, offset, set};
+
+struct Counting;
+
+/// The bytes of all allocations so far, and of those that have not been freed.
+static TAKEN_BYTES: AtomicI64 = AtomicI64::new(0);
+static LIVE_BYTES: AtomicI64 = AtomicI64::new(0);
+
+// SAFETY: it only counts, and leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        TAKEN_BYTES.fetch_add(layout.size() as i64, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size() as i64, Relaxed);
+        // SAFETY: the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size() as i64, Relaxed);
+        // SAFETY: the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Tests that ran at once would count each other's bytes.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Records an all-reduce and then `function`, at two sizes. Four times the size must take about four
+/// times the bytes.
+#[track_caller]
+fn assert_linear(
+    function: impl Fn(&Runtime, &mut [Buffer<u64>; 2], usize) -> Result<()>,
+) -> Result<()> {
+    let _turn = take_turn();
+    let rt = Runtime::host(2)?;
+    let world = rt.world()?;
+    let mut cells = [rt.device(0)?.zeros(1)?, rt.device(1)?.zeros(1)?];
+    let mut record = |size| {
+        let before = TAKEN_BYTES.load(Relaxed);
+        let graph = rt.record("large", &mut cells, |cells| {
+            for (rank, cell) in world.iter().zip(&mut *cells) {
+                rank.all_reduce(cell, Sum)?;
+            }
+            function(&rt, cells, size)
+        });
+        graph.map(|graph| (graph, TAKEN_BYTES.load(Relaxed) - before))
+    };
+    let (_, small) = record(500)?;
+    let (mut graph, large) = record(2000)?;
+    assert!(large < 6 * small, "{small} bytes, and then {large}");
+    graph.replay(&mut cells)?.1.wait()?;
+    rt.shutdown()
+}
+
+fn copy_to_and_fro([near, far]: &mut [Buffer<u64>; 2], rounds: usize) -> Result<()> {
+    for _ in 0..rounds {
+        far.device().copy(near, far)?;
+        near.device().copy(far, near)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn copies_that_may_be_gated_are_planned_in_linear_memory() -> Result<()> {
+    assert_linear(|_, cells, size| copy_to_and_fro(cells, size))
+}
+
+#[test]
+fn independent_gated_copies_are_planned_in_linear_memory() -> Result<()> {
+    assert_linear(|_, [near, far], size| {
+        let device = near.device();
+        (0..size).try_for_each(|_| add(&device, &device.fetch(far)?, near).map(drop))
+    })
+}
+
+#[test]
+fn many_streams_are_planned_in_linear_memory() -> Result<()> {
+    assert_linear(|_, [near, _], size| {
+        let device = near.device();
+        (0..size).try_for_each(|_| add(&device, &device.stream()?.zeros(1)?, near).map(drop))
+    })
+}
+
+#[test]
+fn a_long_invocation_after_another_is_planned_in_linear_memory() -> Result<()> {
+    assert_linear(|rt, cells, size| {
+        let (_, first) = rt.invoke("first", || copy_to_and_fro(cells, size / 2))?;
+        rt.invoke_after("second", first, || copy_to_and_fro(cells, size / 2)).map(drop)
+    })
+}
+
+#[test]
+fn a_growing_fence_is_planned_in_linear_memory() -> Result<()> {
+    assert_linear(|_, [near, _], size| {
+        let mut all = Fence::default();
+        for _ in 0..size {
+            let next = set(&near.device().after(&all), 1, near)?;
+            all = Fence::all([all, next]);
+        }
+        Ok(())
+    })
+}
+
+/// Records, replays and drops graphs in each way that might leave something behind.
+fn cycle(rt: &Runtime, device: &Device, lasting: &mut Graph, cell: &mut Buffer<u64>) -> Result<()> {
+    let record = |cell: &mut Buffer<u64>, fails: bool| {
+        rt.record("brief", (cell, 0u64), |(cell, amount)| {
+            let constant = device.constant(&[1])?;
+            let mut term = device.alloc(1)?;
+            rt.invoke("inner", || offset(device, amount.map(|x| x + 1), &constant, &mut term))?;
+            add(device, &term, cell)?;
+            if fails { Err(Error::user("planted")) } else { Ok(()) }
+        })
+    };
+    assert!(record(cell, true).is_err());
+    let mut graph = record(cell, false)?;
+    lasting.share_memory(&graph)?;
+    assert!(graph.replay(&mut *cell).is_err());
+    graph.replay((&mut *cell, 1u64))?;
+    graph.instance()?.replay((&mut *cell, 1u64))?;
+
+    let mut failing =
+        rt.record("failing", (), |()| device.try_host((), |()| Err("planted".into())))?;
+    assert!(failing.replay(())?.1.wait().is_err());
+    Ok(())
+}
+
+/// Fails if `rounds` cycles keep `slack_bytes` more than the tenth as many before them did.
+fn assert_flat(rt: Runtime, rounds: usize, slack_bytes: i64) -> Result<()> {
+    let device = rt.device(0)?;
+    let mut cell = device.zeros(1)?;
+    let mut lasting = rt.record("lasting", (), |()| Ok(()))?;
+    let mut live_after = |rounds: usize| -> Result<i64> {
+        let mut least = i64::MAX;
+        for round in 0..rounds {
+            cycle(&rt, &device, &mut lasting, &mut cell)?;
+            // Other threads free some things a little later.
+            if round >= rounds - 100 {
+                least = least.min(LIVE_BYTES.load(Relaxed));
+            }
+        }
+        Ok(least)
+    };
+    let warm = live_after((rounds / 10).max(1000))?;
+    let kept = live_after(rounds)? - warm;
+    assert!(kept < slack_bytes, "{rounds} cycles have kept {kept} bytes");
+    rt.shutdown()
+}
+
+#[test]
+fn dropped_graphs_keep_nothing() -> Result<()> {
+    let _turn = take_turn();
+    assert_flat(Runtime::host(1)?, 5000, 100_000)
+}
+
+#[test]
+#[ignore = "it takes about a minute"]
+fn a_million_dropped_graphs_keep_nothing() -> Result<()> {
+    let _turn = take_turn();
+    assert_flat(Runtime::host(1)?, 350_000, 300_000)
+}
+
+/// The trace remembers the latest operations of each lane, and its queues grow to a batch or two.
+#[test]
+#[ignore = "it takes half a minute"]
+fn a_trace_keeps_nothing_of_dropped_graphs() -> Result<()> {
+    let _turn = take_turn();
+    let folder = tempfile::tempdir()?;
+    let rt = Runtime::builder().host(1).trace(folder.path().join("trace.json")).build()?;
+    assert_flat(rt, 50_000, 12_000_000)
+}
