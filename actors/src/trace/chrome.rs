@@ -193,6 +193,11 @@ impl Chrome {
         category: &str,
         name: &str,
     ) -> &mut Self {
+        // Naming a track again does no harm, and threads and streams may come and go without end.
+        const NAMED_MAX: usize = 4096;
+        if self.named.len() == NAMED_MAX {
+            self.named.clear();
+        }
         if self.named.insert(tid) {
             self.name("thread_name", pid, tid, track);
         }

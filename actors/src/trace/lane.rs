@@ -18,6 +18,8 @@ enum Moment {
 
 pub(crate) struct LaneTrace {
     track: Track,
+    /// The id of the lane's timeline.
+    lane: u64,
     stream: StreamId,
     /// Of the head: when it was first held, and when it was first given to the backend.
     due: Option<u64>,
@@ -31,7 +33,15 @@ pub(crate) struct LaneTrace {
 impl LaneTrace {
     pub fn new(track: Track, timeline: &Timeline, stream: StreamId, name: &'static str) -> Self {
         track.note(|_| Event::Role(timeline.id, name));
-        Self { track, stream, due: None, start: None, just_ended: None, issued: VecDeque::new() }
+        Self {
+            track,
+            lane: timeline.id,
+            stream,
+            due: None,
+            start: None,
+            just_ended: None,
+            issued: VecDeque::new(),
+        }
     }
 
     pub fn hold(&mut self) {
@@ -129,6 +139,13 @@ impl LaneTrace {
             tracer.make_room(*queue);
             self.just_ended = None;
         }
+    }
+}
+
+impl Drop for LaneTrace {
+    fn drop(&mut self) {
+        let Track { tracer, queue } = &self.track;
+        tracer.push(*queue, |events| events.push(Event::Closed(self.lane)));
     }
 }
 

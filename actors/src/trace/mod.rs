@@ -44,6 +44,8 @@ pub(crate) enum Event {
     /// A lane, by its timeline's id, gets a name: from its actor, or from the user, which may come first and counts for more.
     Role(u64, &'static str),
     Lane(u64, Cow<'static, str>),
+    /// A lane's last operation has ended.
+    Closed(u64),
     Span(Span),
     /// A report, and its time.
     Stall(Box<str>, u64),
@@ -191,11 +193,10 @@ impl Tracer {
         let (thread, is_wait, times) = (THREAD.get(), runs.is_none(), [start, self.now()]);
         let is_full = self.push(1, |events| {
             events.push(Event::Caller { thread, name, site, is_wait, times });
-            events.extend(
-                runs.unwrap_or_default()
-                    .iter()
-                    .map(|run| Event::Scope(name, (run.timeline.id, run.first), run.last)),
-            );
+            // Inside a recording, the runs are of no lane.
+            let runs = runs.unwrap_or_default().iter().filter(|run| run.timeline.has_operations);
+            events
+                .extend(runs.map(|run| Event::Scope(name, (run.timeline.id, run.first), run.last)));
         });
         is_full.then(|| self.make_room(1));
     }

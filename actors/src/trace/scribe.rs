@@ -15,6 +15,8 @@ use crate::{MemoryKind, Result};
 
 /// A lane's times are kept for so many operations, for the arrows and scopes that reach back to them.
 const REMEMBERED: usize = 64 << 10;
+/// So many closed lanes are kept, for the same purpose.
+const CLOSED_LANES_KEPT: usize = 64;
 /// Nanoseconds between two values of a memory counter, at least, but for a new peak.
 const COUNTER_STEP: u64 = 20_000;
 
@@ -23,6 +25,7 @@ struct Lane {
     /// It is written with the next operation, so a lane that has none gets no track.
     name: Option<std::borrow::Cow<'static, str>>,
     is_named: bool,
+    is_closed: bool,
     kinds: FxHashMap<Kind, Rc<Described>>,
     latest: Option<(Kind, Rc<Described>)>,
     /// The value of the last operation that has ended, and the times of the latest.
@@ -33,6 +36,46 @@ struct Lane {
 impl Lane {
     fn times_of(&self, value: u64) -> Option<[u64; 2]> {
         self.times.iter().nth_back(self.last.checked_sub(value)? as usize).copied()
+    }
+}
+
+/// The lanes that are open or have closed lately, by their timelines' ids.
+#[derive(Default)]
+struct Lanes {
+    by_id: FxHashMap<u64, Lane>,
+    /// How many there have been.
+    rows: usize,
+    /// Oldest first.
+    closed: VecDeque<u64>,
+    /// Every lane that has been forgotten had an id below this.
+    forgotten_below: u64,
+}
+
+impl Lanes {
+    #[inline(always)]
+    fn get_or_add(&mut self, device: usize, id: u64) -> &mut Lane {
+        self.by_id.entry(id).or_insert_with(|| {
+            self.rows += 1;
+            Lane {
+                row: Row { device, number: self.rows - 1 },
+                name: None,
+                is_named: false,
+                is_closed: false,
+                kinds: FxHashMap::default(),
+                latest: None,
+                last: 0,
+                times: VecDeque::new(),
+            }
+        })
+    }
+
+    fn forget_old(&mut self) {
+        for id in self.closed.drain(..self.closed.len().saturating_sub(CLOSED_LANES_KEPT)) {
+            if self.by_id.get(&id).is_some_and(|lane| lane.is_closed) {
+                self.by_id.remove(&id);
+                self.forgotten_below = self.forgotten_below.max(id + 1);
+            }
+        }
     }
 }
 
@@ -63,7 +106,7 @@ pub(super) struct Scribe {
     digest: Option<Digest>,
     /// Each device's number: in a job, its rank.
     numbers: Vec<usize>,
-    lanes: FxHashMap<u64, Lane>,
+    lanes: Lanes,
     /// By lane and last value: the scopes that have not ended, with their first values.
     scopes: FxHashMap<u64, Scopes>,
     sites: FxHashMap<*const (), String>,
@@ -115,19 +158,25 @@ impl Scribe {
             }
             batch.clear();
         }
+        self.write_links();
+        self.lanes.forget_old();
+    }
+
+    /// Writes the arrows and the scopes whose operations have ended, and the counters.
+    fn write_links(&mut self) {
         let Self { chrome: Some(chrome), lanes, scopes, waits, counters, .. } = self else {
             return;
         };
         waits.retain_mut(|(from, to, is_late)| {
             let end = |&(lane, value): &Place| {
-                lanes.get(&lane).and_then(|lane| Some((lane.row, lane.times_of(value)?[0])))
+                lanes.by_id.get(&lane).and_then(|lane| Some((lane.row, lane.times_of(value)?[0])))
             };
             let ends = end(from).zip(end(to)).inspect(|&(from, to)| chrome.arrow(from, to));
             ends.is_none() && !std::mem::replace(is_late, true)
         });
-        for (lane, scopes) in
-            scopes.iter_mut().filter_map(|(id, scopes)| Some((lanes.get(id)?, scopes)))
-        {
+        scopes.retain(|id, scopes| {
+            // The lane has either been forgotten, or its actor has yet to hear of it.
+            let Some(lane) = lanes.by_id.get(id) else { return *id >= lanes.forgotten_below };
             while let Some(ended) = scopes.first_entry().filter(|entry| *entry.key() <= lane.last) {
                 let (last, scopes) = ended.remove_entry();
                 // The outermost comes first, as viewers need.
@@ -138,7 +187,8 @@ impl Scribe {
                         .inspect(|(start, end)| chrome.scope(lane.row, name, [start[0], end[1]]));
                 }
             }
-        }
+            !scopes.is_empty()
+        });
         counters.iter_mut().for_each(|(&pool, counter)| write_counter(chrome, pool, counter));
         chrome.flush();
     }
@@ -152,10 +202,16 @@ impl Scribe {
                 chrome.iter_mut().for_each(|chrome| chrome.stall(device, report, time))
             }
             Event::Role(id, role) => {
-                _ = Self::lane(lanes, device, id).name.get_or_insert(role.into())
+                let lane = lanes.get_or_add(device, id);
+                lane.name.get_or_insert(role.into());
+                lane.is_closed = false;
+            }
+            Event::Closed(id) => {
+                lanes.get_or_add(device, id).is_closed = true;
+                lanes.closed.push_back(id);
             }
             Event::Lane(id, ref name) => {
-                let lane = Self::lane(lanes, device, id);
+                let lane = lanes.get_or_add(device, id);
                 (lane.name, lane.is_named) = (Some(name.clone()), false);
             }
             Event::Scope(name, (id, first), last) if chrome.is_some() => {
@@ -200,25 +256,11 @@ impl Scribe {
         }
     }
 
-    #[inline(always)]
-    fn lane(lanes: &mut FxHashMap<u64, Lane>, device: usize, id: u64) -> &mut Lane {
-        let row = Row { device, number: lanes.len() };
-        lanes.entry(id).or_insert_with(|| Lane {
-            row,
-            name: None,
-            is_named: false,
-            kinds: FxHashMap::default(),
-            latest: None,
-            last: 0,
-            times: VecDeque::new(),
-        })
-    }
-
     #[inline]
     fn span(&mut self, device: usize, span: &Span) {
         let Span { place: (id, value), name, site, class, other, has_failed, bytes, times, due } =
             *span;
-        let lane = Self::lane(&mut self.lanes, device, id);
+        let lane = self.lanes.get_or_add(device, id);
         // A GPU's clock is fitted to the host's as it goes, which may set it back a little.
         let free = lane.times.back().map_or(0, |times| times[1]);
         let start = times[0].max(free);
