@@ -63,3 +63,10 @@ fn workloads_check_out_on_several_host_devices() {
         assert!(printed.is_success && printed.out.lines().count() == 3, "{workload}: {printed:?}");
     }
 }
+
+#[test]
+fn every_case_of_the_scaling_benchmark_runs() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_scaling"));
+    let printed = run_isolated(command.args(["--size", "2", "--runs", "1"]));
+    assert!(printed.is_success && printed.out.contains("instances of a graph"), "{printed:?}");
+}
