@@ -36,7 +36,7 @@ fn nanoseconds_after(
         rounds.push(start.elapsed().as_nanos() as f64 / f64::from(calls));
         gpu.context.synchronize()?;
     }
-    Ok(median(rounds.into_iter()))
+    Ok(median(rounds))
 }
 
 pub fn of_calls(gpu: &Gpu) -> Result<Value> {
