@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::Once;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 use std::{env, io, mem, process, thread};
 
-use fencework::cudarc::driver::CudaContext;
+use fencework::cudarc::driver::{CudaContext, CudaStream};
 use fencework::sim::Simulation;
-use fencework::topology::Topology;
+use fencework::topology::{Space, Topology};
 use fencework::{Builder, Device, Fence, MemoryKind, Queue, Result, Runtime, Semaphore};
 
 use crate::standin::{self, Config, MemoryLimits, StandIn};
@@ -309,6 +310,15 @@ impl Hold {
     pub fn open(self) -> Result<()> {
         self.0.signal(1)
     }
+}
+
+/// A stream of another library's, on the GPU of `device`.
+pub fn foreign_stream(device: &Device) -> Arc<CudaStream> {
+    let Space::Gpu(gpu) = device.info().space else { panic!("the device is on a GPU") };
+    let context = CudaContext::new(gpu).expect("the GPU has a context");
+    // SAFETY: there is one stream. Tracking waits for unrecorded events, which would hide such a wait of ours.
+    unsafe { context.disable_event_tracking() };
+    context.new_stream().expect("a stream can be made")
 }
 
 /// A folder of the outside data that lies beside the checkout, where it does.

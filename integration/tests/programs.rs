@@ -1,27 +1,33 @@
 //! The quick, seeded set of random programs. `soak` runs more.
 
 use fencework_integration::lab::Watchdog;
-use fencework_integration::programs::{self, Engine, Program};
+use fencework_integration::programs::{self, Coverage, Engine, Program};
 
-fn agree(engine: Engine, programs: u64, has_fault: bool) {
+/// Runs the first programs, and returns what they have done.
+fn agree(engine: Engine, programs: u64, has_fault: bool) -> Coverage {
     let _watchdog = Watchdog::new(std::time::Duration::from_secs(600), move || {
         format!("a program on {engine:?}")
     });
+    let mut coverage = Coverage::default();
     for seed in 0..programs {
         let outcome = match std::env::var_os("TEST_NO_SHRINK") {
-            Some(_) => programs::run(&Program::new(seed, has_fault), engine).map(drop),
+            Some(_) => programs::run(&Program::new(seed, has_fault), engine),
             None => programs::check(seed, engine, has_fault),
         };
-        outcome.unwrap_or_else(|error| panic!("{error:?}"));
+        for log in outcome.unwrap_or_else(|error| panic!("seed {seed}: {error:?}")) {
+            coverage.add(&log);
+        }
     }
+    coverage
 }
 
 macro_rules! sets {
     ($($module:ident: $engine:ident, $programs:literal;)*) => {$(
         mod $module {
             #[test]
-            fn programs_agree_with_the_interpreter() {
-                super::agree(super::Engine::$engine, $programs, false);
+            fn programs_agree_with_the_interpreter_and_reach_every_kind_of_step() {
+                let coverage = super::agree(super::Engine::$engine, $programs, false);
+                assert_eq!(coverage.missing(super::Engine::$engine), [""; 0]);
             }
 
             #[test]
@@ -54,7 +60,7 @@ fn one_seed_gives_one_run() -> anyhow::Result<()> {
 #[test]
 fn what_fits_under_one_schedule_fits_under_all() -> anyhow::Result<()> {
     let mut refusals = 0;
-    for seed in (0..1500).filter(|&seed| Program::new(seed, false).is_single_threaded()) {
+    for seed in (0..1500).filter(|&seed| Program::new(seed, false).has_a_fixed_fit()) {
         let program = Program::new(seed, false);
         let fits = |engine, schedule| {
             programs::run_under(&program, engine, schedule).map(|logs| logs[0].fits())

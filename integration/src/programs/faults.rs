@@ -3,9 +3,21 @@
 use fencework::sim::Fault;
 use fencework::{ErrorKind, Runtime};
 
-use super::log::Action;
 use crate::lab::{GPU_BYTES, Lab, Target};
 use crate::standin;
+
+/// What a fault could strike in one call or operation.
+#[derive(Clone, Default)]
+pub(super) struct Exposure {
+    pub devices: Vec<usize>,
+    pub kernel: Option<&'static str>,
+}
+
+impl Exposure {
+    pub fn of_device(device: usize) -> Self {
+        Self { devices: vec![device], kernel: None }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(super) enum Strike {
@@ -19,8 +31,8 @@ pub(super) enum Strike {
 impl Strike {
     pub fn plant(lab: &Lab, runtime: &Runtime, random: &mut fastrand::Rng) -> Self {
         if let Ok(simulator) = runtime.simulator() {
-            let (device, kernel) =
-                (random.usize(..runtime.devices().len()), ["blend", "stir"][random.usize(..2)]);
+            let device = random.usize(..runtime.devices().len());
+            let kernel = ["blend", "stir"][random.usize(..2)];
             let faults = [
                 Fault::KernelFails(kernel),
                 Fault::KernelPanics(kernel),
@@ -50,24 +62,19 @@ impl Strike {
         Self::Driver(fault)
     }
 
-    /// The failures that it may cause, by itself, in an action that involves these devices.
-    pub fn excuses(&self, kind: ErrorKind, action: &Action, devices: &[usize]) -> bool {
+    /// Whether it may, by itself, cause a failure of this kind in what is so exposed.
+    pub fn excuses(&self, kind: ErrorKind, exposure: &Exposure) -> bool {
         use ErrorKind::{DeviceLost, Driver, OutOfMemory, Panic};
         match *self {
             Self::Simulated(device, fault) => {
-                let is_launch_of = |name| {
-                    matches!(
-                        (name, action),
-                        ("blend", Action::Blend(..)) | ("stir", Action::Stir(..))
-                    )
-                };
+                let is_launch_of = |name| exposure.kernel == Some(name);
                 let is_its_effect = match fault {
                     Fault::KernelFails(name) => kind == Driver && is_launch_of(name),
                     Fault::KernelPanics(name) => kind == Panic && is_launch_of(name),
                     Fault::MemoryTaken(_) => kind == OutOfMemory,
                     _ => kind == DeviceLost,
                 };
-                is_its_effect && devices.contains(&device)
+                is_its_effect && exposure.devices.contains(&device)
             }
             Self::Driver(ref fault) => {
                 [DeviceLost, Driver].contains(&kind) || (kind, fault.status) == (OutOfMemory, 2)

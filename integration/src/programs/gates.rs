@@ -5,6 +5,9 @@ use fencework::{Device, Fence, Runtime, Semaphore};
 /// A set of gates, by their numbers.
 pub(super) type Mask = u64;
 
+/// This stands for the other ranks of a group, which the pool counts as a gate that opens by itself.
+pub(super) const PARTNERS: Mask = 1 << (Mask::BITS - 1);
+
 pub(super) enum Fate {
     Signal,
     Fail,
@@ -31,7 +34,7 @@ pub(super) struct Gates {
 
 impl Gates {
     pub fn is_full(&self) -> bool {
-        self.gates.len() == Mask::BITS as usize
+        1 << self.gates.len() == PARTNERS
     }
 
     /// Returns the gate's fence, and the gates that it stands for.

@@ -3,11 +3,16 @@
 //! A seed gives a [`Program`]: a machine, and for each thread a list of abstract steps. `player`
 //! turns the steps into calls and logs what came of them, and `oracle` then goes through that log
 //! one operation at a time. Any list of steps is a valid program, so one is shrunk by leaving steps
-//! out. To cover a new operation, add a `Move`, its case in `player`, and its effect in `oracle`.
+//! out. To cover a new operation, add a `Move` in `moves`, its case in `player`, and its effect in
+//! `oracle`. `coverage` then insists that the quick run reaches it.
 
+mod coverage;
 mod faults;
 mod gates;
+mod library;
 mod log;
+mod meeting;
+mod moves;
 mod oracle;
 mod player;
 mod program;
@@ -17,8 +22,11 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
+pub use coverage::Coverage;
 use fencework::{Buffer, ErrorKind, MemoryKind, Runtime};
+use library::Library;
 pub use log::Log;
+use moves::Move;
 use player::{Player, Table};
 pub use program::Program;
 
@@ -87,21 +95,20 @@ fn run_in(lab: &Lab, program: &Program) -> Result<Vec<Log>> {
     // A failed run may have left gates closed, and only its own error is of interest.
     let stopped = runtime.shutdown();
     let logs = outcome?;
-    stopped.context("a failure that no fence showed")?;
+    // A batch names one failure, while each device on a GPU that is lost has one of its own.
+    let may_hide_a_loss = program.has_fault && program.has(Move::Batch);
+    if !(may_hide_a_loss
+        && stopped.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceLost))
+    {
+        stopped.context("a failure that no fence showed")?;
+    }
     Ok(logs)
 }
 
 fn play_all(lab: &Lab, runtime: &Runtime, program: &Program) -> Result<Vec<Log>> {
     let shared = shared_buffers(runtime)?;
     let table = Table { runtime, shared: &shared, program, lab: Some(lab) };
-    let logs = match &program.threads[..] {
-        [steps] => vec![Player::new(&table).play(steps)],
-        all => thread::scope(|scope| {
-            let threads: Vec<_> =
-                all.iter().map(|steps| scope.spawn(|| Player::new(&table).play(steps))).collect();
-            threads.into_iter().map(|thread| thread.join().expect("a player panicked")).collect()
-        }),
-    };
+    let logs = play_threads(&table)?;
     drop(shared);
     for log in &logs {
         oracle::check(log, program, lab.target, runtime.topology())
@@ -130,6 +137,22 @@ fn play_all(lab: &Lab, runtime: &Runtime, program: &Program) -> Result<Vec<Log>>
     Ok(logs)
 }
 
+fn play_threads(table: &Table<'_>) -> Result<Vec<Log>> {
+    let Table { runtime, program, .. } = *table;
+    let libraries = program.threads.iter().map(|steps| Library::for_steps(runtime, program, steps));
+    let mut libraries = libraries.collect::<Result<Vec<_>>>()?;
+    if let [steps] = &program.threads[..] {
+        return Ok(vec![Player::new(table, &mut libraries[0]).play(steps)]);
+    }
+    Ok(thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for (steps, libraries) in program.threads.iter().zip(&mut libraries) {
+            threads.push(scope.spawn(|| Player::new(table, libraries).play(steps)));
+        }
+        threads.into_iter().map(|thread| thread.join().expect("a player panicked")).collect()
+    }))
+}
+
 /// One buffer on each device, which every thread may read.
 fn shared_buffers(runtime: &Runtime) -> Result<Vec<Arc<Buffer<u64>>>> {
     let mut shared = Vec::new();
@@ -146,11 +169,11 @@ fn shared_buffers(runtime: &Runtime) -> Result<Vec<Arc<Buffer<u64>>>> {
 /// # Errors
 /// Any difference from the interpreter.
 pub fn run_beside_others(runtime: &Runtime, seed: u64) -> Result<()> {
-    let (program, shared) =
-        (Program::among_others(seed, runtime.devices().len()), shared_buffers(runtime)?);
-    let log = Player::new(&Table { runtime, shared: &shared, program: &program, lab: None })
-        .play(&program.threads[0]);
-    oracle::check(&log, &program, Target::Host, runtime.topology())
+    let program = Program::among_others(seed, runtime.devices().len());
+    let shared = shared_buffers(runtime)?;
+    let log = play_threads(&Table { runtime, shared: &shared, program: &program, lab: None })?;
+    let log = &log[0];
+    oracle::check(log, &program, Target::Host, runtime.topology())
         .with_context(|| format!("seed {seed}, in this log:\n{log}"))
 }
 
@@ -181,18 +204,21 @@ pub fn shrink(
     (program, error)
 }
 
-/// Runs the program of `seed`, and on a failure shrinks it.
+/// Runs the program of `seed` and returns its logs, or on a failure shrinks it.
 ///
 /// # Errors
 /// The shrunk program's, with how to repeat it.
-pub fn check(seed: u64, engine: Engine, has_fault: bool) -> Result<()> {
+pub fn check(seed: u64, engine: Engine, has_fault: bool) -> Result<Vec<Log>> {
     let program = Program::new(seed, has_fault);
-    let Err(error) = run(&program, engine) else { return Ok(()) };
+    let error = match run(&program, engine) {
+        Ok(logs) => return Ok(logs),
+        Err(error) => error,
+    };
     // Shrinking may hang, and must not take this with it.
     eprintln!("seed {seed} fails, and is being shrunk: {}", error.root_cause());
     let (program, error) = shrink(program, engine, error);
-    let (steps, engine) =
-        (program.threads.iter().map(Vec::len).sum::<usize>(), format!("{engine:?}").to_lowercase());
+    let steps: usize = program.threads.iter().map(Vec::len).sum();
+    let engine = format!("{engine:?}").to_lowercase();
     let faults = if has_fault { " --faults" } else { "" };
     Err(error.context(format!("`soak --seed {seed} --programs 1 --on {engine}{faults}` fails; shrunk to {steps} steps on {program}")))
 }

@@ -4,68 +4,13 @@ use std::fmt;
 
 use fencework::topology::{Route, Topology};
 
+use super::moves::{COMMON, Move, Step, add_occasional_steps, draw_steps, skewed_weights};
+
 /// The elements in a unit of memory.
 pub(super) const UNIT_LEN: usize = 32;
 pub(super) const PAGE_BYTES: u64 = 2 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Move {
-    Alloc,
-    Drop,
-    Split,
-    Join,
-    Fill,
-    Write,
-    Copy,
-    Fetch,
-    Blend,
-    Stir,
-    Fail,
-    Read,
-    Map,
-    Save,
-    Load,
-    Trim,
-    Barrier,
-    NewStream,
-    DropStream,
-    NewGate,
-    OpenGate,
-    Wait,
-    Poll,
-    Invoke,
-    /// Only as the last step: shuts down with whatever is pending or held.
-    ShutDown,
-    /// Only in a program with a fault.
-    Strike,
-}
-
-const WEIGHTS: [(Move, u32); 24] = [
-    (Move::Alloc, 10),
-    (Move::Drop, 9),
-    (Move::Split, 2),
-    (Move::Join, 1),
-    (Move::Fill, 4),
-    (Move::Write, 4),
-    (Move::Copy, 8),
-    (Move::Fetch, 6),
-    (Move::Blend, 8),
-    (Move::Stir, 8),
-    (Move::Fail, 1),
-    (Move::Read, 5),
-    (Move::Map, 3),
-    (Move::Save, 2),
-    (Move::Load, 2),
-    (Move::Trim, 1),
-    (Move::Barrier, 1),
-    (Move::NewStream, 3),
-    (Move::DropStream, 1),
-    (Move::NewGate, 2),
-    (Move::OpenGate, 1),
-    (Move::Wait, 2),
-    (Move::Poll, 2),
-    (Move::Invoke, 1),
-];
+/// A device of so many units has room for all that a program may ask for.
+const ROOMY_UNITS: u64 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reach {
@@ -73,10 +18,6 @@ pub(super) enum Reach {
     OneDevice,
     AllDevices,
 }
-
-/// A move, and the seed of its choices among whatever exists when its turn comes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Step(pub Move, pub u64);
 
 /// A machine, and the steps of each thread that submits to it.
 #[derive(Clone, Debug)]
@@ -101,6 +42,8 @@ pub struct Program {
     pub(super) release_threshold: u64,
     /// Whether anything is made to fail.
     pub(super) has_failures: bool,
+    /// Whether a device or the driver is made to fail.
+    pub(super) has_fault: bool,
     /// Whether other threads submit too.
     pub(super) is_crowded: bool,
     pub(super) threads: Vec<Vec<Step>>,
@@ -110,14 +53,11 @@ impl Program {
     /// The program of a seed.
     pub fn new(seed: u64, has_fault: bool) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        // Each program leaves out some moves and favours others, to reach states that an even mix
-        // would not.
-        let weights = WEIGHTS.map(|(kind, weight)| {
-            (kind, weight * [0, 1, 1, 1, 1, 3][random.usize(usize::from(kind == Move::Alloc)..6)])
-        });
+        let weights = skewed_weights(&mut random);
         let has_gates = weights.iter().any(|&(kind, weight)| kind == Move::NewGate && weight > 0);
         let thread_count = if has_fault { 1 } else { [1, 1, 1, 1, 1, 1, 2, 4][random.usize(..8)] };
-        let mut threads: Vec<_> = (0..thread_count).map(|_| steps(&mut random, &weights)).collect();
+        let mut threads: Vec<_> =
+            (0..thread_count).map(|_| draw_steps(&mut random, &weights)).collect();
         if has_fault {
             let position = random.usize(..threads[0].len());
             threads[0].insert(position, Step(Move::Strike, random.u64(..)));
@@ -127,13 +67,13 @@ impl Program {
         }
         let len_max = [32, 32, 100][random.usize(..3)];
         let units = if random.u8(..4) == 0 {
-            1024
+            ROOMY_UNITS
         } else {
             random.u64(3..12) * thread_count as u64 * (len_max as u64 / 32)
         };
         let unit_bytes =
             [PAGE_BYTES, PAGE_BYTES / 8 * 3, 256, 256][random.usize(..4 - usize::from(has_fault))];
-        Self {
+        let mut program = Self {
             seed,
             devices: [1, 2, 2, 2, 3, 3, 4, random.usize(5..=8)][random.usize(..8)],
             capacity: units * unit_bytes,
@@ -145,15 +85,18 @@ impl Program {
             uses_files: !has_fault && random.u8(..16) == 0,
             release_threshold: if random.u8(..4) == 0 { 0 } else { u64::MAX },
             graphs: match (units, has_fault) {
-                (..1024, _) => Reach::None,
+                (..ROOMY_UNITS, _) => Reach::None,
                 (_, true) => Reach::OneDevice,
                 (_, false) => Reach::AllDevices,
             },
             relays: false,
             has_failures: true,
+            has_fault,
             is_crowded: thread_count > 1,
             threads,
-        }
+        };
+        add_occasional_steps(&mut random, &mut program.threads);
+        program
     }
 
     /// The same program, on no more than so many devices, whose copies are relayed where they can be.
@@ -163,7 +106,9 @@ impl Program {
     }
 
     pub(super) fn among_others(seed: u64, devices: usize) -> Self {
-        let threads = vec![steps(&mut fastrand::Rng::with_seed(seed), &WEIGHTS)];
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut threads = vec![draw_steps(&mut random, &COMMON)];
+        add_occasional_steps(&mut random, &mut threads);
         Self {
             seed,
             devices,
@@ -177,6 +122,7 @@ impl Program {
             graphs: Reach::AllDevices,
             relays: false,
             has_failures: false,
+            has_fault: false,
             is_crowded: true,
             threads,
         }
@@ -189,27 +135,32 @@ impl Program {
         (0..self.devices).find(leads_there).filter(|_| self.relays && from != to)
     }
 
+    /// Whether any step is of this kind.
+    pub(super) fn has(&self, kind: Move) -> bool {
+        self.threads.iter().flatten().any(|step| step.0 == kind)
+    }
+
+    /// Whether no allocation is ever refused for want of room.
+    pub(super) fn is_roomy(&self) -> bool {
+        self.capacity / self.unit_bytes >= ROOMY_UNITS
+    }
+
     /// Whether other threads' buffers may fill a device.
     pub(super) fn may_be_crowded_out(&self) -> bool {
-        self.is_crowded && self.capacity / self.unit_bytes < 1024
+        self.is_crowded && !self.is_roomy()
+    }
+
+    /// Whether it may run out of room, and must then do so alike on every backend and under every
+    /// schedule. A group's operation is gated until its partners come, which takes its own time, and
+    /// only GPUs lend.
+    pub fn has_a_fixed_fit(&self) -> bool {
+        !self.is_roomy() && !self.is_crowded && !self.has(Move::Meet) && !self.has(Move::Lend)
     }
 
     /// Whether one thread submits it all.
     pub fn is_single_threaded(&self) -> bool {
         !self.is_crowded
     }
-}
-
-fn steps(random: &mut fastrand::Rng, weights: &[(Move, u32)]) -> Vec<Step> {
-    let total: u32 = weights.iter().map(|(_, weight)| weight).sum();
-    let step = |index: usize, random: &mut fastrand::Rng| {
-        let mut left = random.u32(..total);
-        let chosen = weights
-            .iter()
-            .find(|(_, weight)| left.checked_sub(*weight).map(|rest| left = rest).is_none());
-        Step(chosen.filter(|_| index >= 3).map_or(Move::Alloc, |&(kind, _)| kind), random.u64(..))
-    };
-    (0..random.usize(10..80)).map(|index| step(index, random)).collect()
 }
 
 impl fmt::Display for Program {

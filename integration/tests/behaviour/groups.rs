@@ -245,7 +245,7 @@ fn foreign_memory_takes_part(lab: &Lab) -> Result<()> {
     let rt = lab.builder(2).build()?;
     let found = rt.ranks(|world| {
         let (device, rank) = (world.device(), world.rank());
-        let stream = crate::interop::foreign_stream(&device);
+        let stream = fencework_integration::lab::foreign_stream(&device);
         let mut slice = stream.clone_htod(&[rank as u64 + 1; 8]).unwrap();
         device.borrow_cuda(&stream, &mut slice, |view| {
             world.all_reduce(&mut view.slice_mut(..1)?, Sum)?;

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::channel;
 
-use fencework::Device;
 use fencework::cudarc::cublas::{CudaBlas, Gemm, GemmConfig, sys::cublasOperation_t::CUBLAS_OP_N};
-use fencework::cudarc::driver::{CudaContext, CudaStream, result::ctx};
+use fencework::cudarc::driver::result::ctx;
+use fencework_integration::lab::foreign_stream;
 use fencework_integration::on_targets;
 
 use crate::prelude::*;
@@ -23,16 +23,6 @@ impl Drop for Owner {
     fn drop(&mut self) {
         self.1.fetch_add(1, SeqCst);
     }
-}
-
-pub fn foreign_stream(device: &Device) -> Arc<CudaStream> {
-    let fencework::topology::Space::Gpu(gpu) = device.info().space else {
-        panic!("it is on a GPU")
-    };
-    let context = CudaContext::new(gpu).unwrap();
-    // SAFETY: there is one stream. Tracking waits for unrecorded events, which would hide such a wait of ours.
-    unsafe { context.disable_event_tracking() };
-    context.new_stream().unwrap()
 }
 
 fn an_owner_is_released_once_after_the_last_use(lab: &Lab) -> Result<()> {

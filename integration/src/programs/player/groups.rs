@@ -1,14 +1,20 @@
-//! Copies that go through a group.
+//! Forming groups, and copies that go through one.
 
 use std::sync::Mutex;
 
 use fencework::{Buffer, Fence, Group, Reduction, Result, Runtime, View};
 
-pub(super) fn pair(runtime: &Runtime, ranks: [usize; 2]) -> Result<[Group; 2]> {
-    // Both ends of a pair must be formed by one thread.
+/// Every rank of a new group of these devices.
+pub(super) fn subgroup(runtime: &Runtime, devices: &[usize]) -> Result<Vec<Group>> {
+    // Groups of the same devices are told apart by their order, so one thread must form all ranks of each.
     static FORMING: Mutex<()> = Mutex::new(());
-    let (_turn, world) = (FORMING.lock(), runtime.world()?);
-    Ok([world[ranks[0]].subgroup(&ranks)?, world[ranks[1]].subgroup(&ranks)?])
+    let _turn = FORMING.lock();
+    let world = runtime.world()?;
+    devices.iter().map(|&device| world[device].subgroup(devices)).collect()
+}
+
+pub(super) fn pair(runtime: &Runtime, devices: [usize; 2]) -> Result<[Group; 2]> {
+    Ok(subgroup(runtime, &devices)?.try_into().expect("each device has a rank"))
 }
 
 /// A copy of `data`, to which the first rank adds only zeros.
@@ -16,8 +22,8 @@ pub(super) fn there_and_back(
     [near, far]: &[Group; 2],
     mut data: Buffer<u64>,
 ) -> Result<Buffer<u64>> {
-    let (mut away, mut back) =
-        (far.device().alloc::<u64>(data.len())?, near.device().zeros(data.len())?);
+    let mut away = far.device().alloc::<u64>(data.len())?;
+    let mut back = near.device().zeros(data.len())?;
     far.broadcast(&mut away, 0)?;
     near.broadcast(&mut data, 0)?;
     drop(data);
