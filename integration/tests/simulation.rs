@@ -212,6 +212,19 @@ fn taken_memory_fails_new_buffers_until_it_is_given_back() -> Result<()> {
 }
 
 #[test]
+fn a_graph_whose_constant_found_no_memory_works_once_there_is_some() -> Result<()> {
+    let rt = Runtime::simulated(&Topology::ring(1, GIB), 1)?;
+    let device = rt.device(0)?;
+    let simulator = rt.simulator()?;
+    let mut graph = rt.record("constant", (), |()| device.constant(&[7u8])?.read())?;
+    simulator.inject(0, Fault::MemoryTaken(GIB))?;
+    assert_fails!(graph.replay(()), OutOfMemory);
+    simulator.inject(0, Fault::MemoryTaken(0))?;
+    assert_eq!(graph.replay(())?.0.wait()?, [7]);
+    rt.shutdown()
+}
+
+#[test]
 fn a_leak_is_reported_with_both_its_lines() -> Result<()> {
     let rt = Runtime::simulated(&Topology::ring(1, GIB), 1)?;
     let device = rt.device(0)?;

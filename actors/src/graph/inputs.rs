@@ -169,6 +169,19 @@ pub struct Lender {
 ///     fn bind_mut<'a>(&'a mut self, _: &mut Binder<'a>) {}
 /// }
 /// ```
+///
+/// And what is only borrowed to read cannot be listed to be written:
+///
+/// ```compile_fail,E0596
+/// use fencework::graph::{Binder, Buffers};
+///
+/// struct Overreaches(fencework::Buffer<u8>);
+///
+/// impl Buffers for Overreaches {
+///     fn bind<'a>(&'a self, binder: &mut Binder<'a>) { self.0.bind_mut(binder) }
+///     fn bind_mut<'a>(&'a mut self, _: &mut Binder<'a>) {}
+/// }
+/// ```
 #[diagnostic::on_unimplemented(note = "for a struct, list its fields with `holds_buffers!`")]
 pub trait Buffers: 'static {
     /// Lists the buffers, to be read.

@@ -45,7 +45,9 @@ impl Opening {
             Self::Cuda { config, cpus, neighbours, .. } => {
                 // Pinned memory comes from the node of the thread that first touches it, which is this.
                 confine(cpus, *neighbours);
-                CudaBackend::open(config).map(|cuda| Box::new(cuda) as _)
+                // SAFETY: only this runtime's actors and pools use it, and all stop before any backend is
+                // dropped. A `cuda` closure promises not to keep its stream.
+                unsafe { CudaBackend::open(config) }.map(|cuda| Box::new(cuda) as _)
             }
         };
         backend.map_err(Error::from_backend)

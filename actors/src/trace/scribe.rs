@@ -351,3 +351,22 @@ fn describe(device: usize, class: Class, other: Option<u16>) -> (Activity, Optio
         Class::CopyOut => (Activity::Transfer, Some(format!("{own} to {far}"))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn closed_lanes_and_their_late_scopes_are_forgotten() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let file = folder.path().join("trace.json");
+        let mut scribe = Scribe::new(Some(&file), false, &Topology::ring(1, 1 << 20), None, false)?;
+        for id in 0..1000 {
+            let late_scope = Event::Scope("late", (id / 2, 1), 1);
+            scribe.take(&mut [vec![Event::Role(id, "stream"), Event::Closed(id), late_scope]]);
+        }
+        assert_eq!(scribe.lanes.by_id.len(), CLOSED_LANES_KEPT);
+        assert!(scribe.scopes.len() <= CLOSED_LANES_KEPT);
+        scribe.finish()
+    }
+}

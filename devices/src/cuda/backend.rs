@@ -78,7 +78,12 @@ pub(super) struct Stream {
 
 impl CudaBackend {
     /// Opens the device. It takes no device memory yet.
-    pub fn open(config: &CudaConfig) -> Result<Self> {
+    ///
+    /// # Safety
+    /// The backend takes its caller's word for the driver's handles. Each event that it is given is of
+    /// a CUDA backend that is still open, and is its own unless it is only waited for. Its memories are
+    /// given only addresses that they have reserved. No stream that it [lends](Self::call) is used after its drop.
+    pub unsafe fn open(config: &CudaConfig) -> Result<Self> {
         require_driver()?;
         let context = retain_context(config.gpu)?;
         ignore_others_captures()?;
