@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::geometry::{Geometry, Growth, PageTable, Room, segment_of, segment_start};
 use super::pieces::{Change, PieceId, Pieces};
-use super::search::SETTLED_AGE;
+use super::search::{SEARCH_STEPS, SETTLED_AGE};
 use super::{Need, Past};
 use crate::timeline::Points;
 
@@ -42,7 +42,7 @@ pub(super) enum Source {
 #[derive(Default)]
 struct Limbo {
     pages: Vec<PieceId>,
-    gated: Vec<u64>,
+    gated: BTreeSet<u64>,
 }
 
 /// For each page, how many blocks touch it that are live, or free and gated.
@@ -211,7 +211,20 @@ impl Layout {
         while let Some(id) = self.recent.pop() {
             self.open(id);
         }
+        if self.has_many_gated() {
+            self.pieces.build_gated_indexes();
+        }
         self.search(bytes, need, pages_max)
+    }
+
+    pub fn has_gated(&self) -> bool {
+        !self.gated.is_empty()
+    }
+
+    /// Whether searches use the arenas' indexes. When those are dropped depends on timing, so their
+    /// mere presence must not decide.
+    pub fn has_many_gated(&self) -> bool {
+        self.gated.len() > SEARCH_STEPS
     }
 
     /// Takes what `find` has just returned. With the block comes what its first uses must follow.
@@ -220,7 +233,7 @@ impl Layout {
         self.count(&range);
         let id = match source {
             Source::Recent(index) => self.recent.remove(index),
-            Source::Hole { first, near } => self.carve(first, near, range, &mut Vec::new()),
+            Source::Hole { first, near } => self.carve(first, near, range, |_| ()),
             Source::Fresh { arena, near } => self.grow(arena, near, range),
         };
         if !evicted.is_empty() {
@@ -250,10 +263,12 @@ impl Layout {
     pub fn ungate(&mut self, number: u64) {
         while let Some(&key) = self.gated.range((number, 0)..=(number, PieceId::MAX)).next() {
             self.gated.remove(&key);
-            self.pieces[key.1].past.gated = None;
+            self.pieces.ungate(key.1);
             self.tenants.remove(&self.pieces[key.1].range);
         }
-        self.limbo.iter_mut().for_each(|limbo| limbo.gated.retain(|&gated| gated != number));
+        for limbo in &mut self.limbo {
+            limbo.gated.remove(&number);
+        }
         let returned = Vec::from_iter(self.limbo.extract_if(.., |limbo| limbo.gated.is_empty()));
         for id in returned.into_iter().flat_map(|limbo| limbo.pages) {
             self.open(id);
@@ -282,6 +297,9 @@ impl Layout {
                 let is_settled = piece.number == 0 || piece.number + SETTLED_AGE <= frees;
                 is_settled && piece.past.gated.is_none() && !piece.past.uses.keep_pending()
             });
+            if self.gated.is_empty() {
+                self.pieces.drop_gated_indexes();
+            }
             self.pieces.all.len() + SETTLED_AGE as usize
         });
     }
@@ -294,7 +312,7 @@ impl Layout {
             .or(self.extend(arena, range.end))
             .expect("the block starts in a piece, or in fresh addresses");
         let top = self.pieces.top_hole(arena).expect("the block is free");
-        self.carve(top.first, near, range, &mut Vec::new())
+        self.carve(top.first, near, range, |_| ())
     }
 
     /// What has memory behind it, of the arena's fresh addresses so far, becomes a hole.
@@ -337,7 +355,7 @@ impl Layout {
                 .expect("the page is free")
                 .first;
             drop(holes);
-            let id = self.carve(first, first, page, &mut limbo.gated);
+            let id = self.carve(first, first, page, |number| _ = limbo.gated.insert(number));
             // Its age counts from now, since when the pool hears of a signal depends on timing.
             (self.pieces[id].past.user, self.pieces[id].number) = (None, self.frees);
             limbo.pages.push(id);
@@ -345,13 +363,13 @@ impl Layout {
         self.limbo.push(limbo);
     }
 
-    /// Takes a free range, and adds the numbers of the gated frees in it to `taken`.
+    /// Takes a free range, and shows `taken` the number of each gated free in it.
     fn carve(
         &mut self,
         first: PieceId,
         near: PieceId,
         range: Range<u64>,
-        taken: &mut Vec<u64>,
+        mut taken: impl FnMut(u64),
     ) -> PieceId {
         self.pieces.carve(first, near, range, |change| match change {
             Change::Split { number, back, parts } => {
@@ -362,7 +380,7 @@ impl Layout {
             Change::Taken { number, id, range } => {
                 self.gated.remove(&(number, id));
                 self.tenants.remove(&range);
-                taken.push(number);
+                taken(number);
             }
         })
     }

@@ -8,6 +8,7 @@
 //! - [`Pages`] puts memory behind those addresses: new pages up to the capacity, and then idle ones.
 
 mod chunks;
+mod gated;
 mod geometry;
 mod holes;
 mod layout;
@@ -31,7 +32,7 @@ use crate::timeline::{Point, Points, TimelineSource};
 use crate::{Error, ErrorKind, Result};
 
 /// Names a stream as the program sees it. Unlike a lane, it is the same under every schedule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StreamName(pub u64);
 
 /// Which blocks a buffer may get whose last uses wait for a semaphore.

@@ -9,6 +9,7 @@ use std::ops::{Index, IndexMut, Range};
 use slab::Slab;
 
 use super::Past;
+use super::gated::GatedIndex;
 use super::holes::{Hole, Holes};
 
 pub(crate) type PieceId = u32;
@@ -36,6 +37,23 @@ pub(super) struct Arena {
     pub fresh: Range<u64>,
     /// The piece just below that.
     top: Option<PieceId>,
+    pub gated_index: Option<Box<GatedIndex>>,
+}
+
+impl Arena {
+    fn list(&mut self, hole: Hole) {
+        self.holes.insert(hole);
+        if let Some(index) = &mut self.gated_index {
+            index.holes.insert(hole.start, hole.first);
+        }
+    }
+
+    fn unlist(&mut self, hole: Hole) {
+        self.holes.remove(hole);
+        if let Some(index) = &mut self.gated_index {
+            index.holes.remove(&hole.start);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -89,13 +107,13 @@ impl Pieces {
     fn list(&mut self, first: PieceId, last: PieceId) {
         (self[first].other_end, self[last].other_end) = (last, first);
         let (hole, arena) = (self.hole_from(first), self[first].arena);
-        self.arenas[usize::from(arena)].holes.insert(hole);
+        self.arenas[usize::from(arena)].list(hole);
     }
 
     /// Returns the hole's last piece.
     fn unlist(&mut self, first: PieceId) -> PieceId {
         let (hole, arena) = (self.hole_from(first), self[first].arena);
-        self.arenas[usize::from(arena)].holes.remove(hole);
+        self.arenas[usize::from(arena)].unlist(hole);
         self[first].other_end
     }
 
@@ -106,6 +124,66 @@ impl Pieces {
         first.inspect(|&first| _ = self.unlist(first));
         let last = self.in_hole(self[id].after).map(|first| self.unlist(first));
         self.list(first.unwrap_or(id), last.unwrap_or(id));
+        self.add_to_index(id);
+    }
+
+    /// Gives each arena a [`GatedIndex`], unless it has one.
+    pub fn build_gated_indexes(&mut self) {
+        for arena in 0..self.arenas.len() {
+            if self.arenas[arena].gated_index.is_some() {
+                continue;
+            }
+            let mut index = GatedIndex::default();
+            for hole in self.arenas[arena].holes.fitting(0) {
+                index.holes.insert(hole.start, hole.first);
+                for id in self.upward(hole.first) {
+                    index.add(id, &self[id]);
+                }
+            }
+            self.arenas[arena].gated_index = Some(Box::new(index));
+        }
+    }
+
+    pub fn drop_gated_indexes(&mut self) {
+        for arena in &mut self.arenas {
+            arena.gated_index = None;
+        }
+    }
+
+    #[inline]
+    fn add_to_index(&mut self, id: PieceId) {
+        let piece = &self.all[id as usize];
+        if let Some(index) = &mut self.arenas[usize::from(piece.arena)].gated_index {
+            index.add(id, piece);
+        }
+    }
+
+    #[inline]
+    fn remove_from_index(&mut self, id: PieceId) {
+        let piece = &self.all[id as usize];
+        if let Some(index) = &mut self.arenas[usize::from(piece.arena)].gated_index {
+            index.remove(&piece.range);
+        }
+    }
+
+    /// Notes that a piece has been carved out, perhaps from gated ones whose rests lie beside it.
+    #[cold]
+    fn index_carving(&mut self, id: PieceId) {
+        self.remove_from_index(id);
+        for neighbour in [self[id].before, self[id].after] {
+            if let Some(neighbour) = self.in_hole(neighbour)
+                && self[neighbour].past.gated.is_some()
+            {
+                self.add_to_index(neighbour);
+            }
+        }
+    }
+
+    /// A free piece's uses no longer wait for a semaphore.
+    pub fn ungate(&mut self, id: PieceId) {
+        self.remove_from_index(id);
+        self[id].past.gated = None;
+        self.add_to_index(id);
     }
 
     /// Makes a piece of an arena's fresh addresses up to `end`, if there are any.
@@ -133,6 +211,7 @@ impl Pieces {
     pub fn remove_hole(&mut self, hole: Hole) {
         self.unlist(hole.first);
         for id in Vec::from_iter(self.upward(hole.first)) {
+            self.remove_from_index(id);
             self.all.remove(id as usize);
         }
     }
@@ -215,13 +294,18 @@ impl Pieces {
         };
         taken(id, &self[id]);
         while self[id].range.end < range.end {
-            let (next_id, next) = self.absorb_next(id);
+            let (next_id, mut next) = self.absorb_next(id);
             taken(next_id, &next);
+            // Each piece may name a stream of its own, and adding one searches all the earlier ones.
+            next.past.uses.keep_pending();
             self[id].past.uses.add_all(&next.past.uses);
         }
         (self[id].is_in_hole, self[id].past.gated) = (false, None);
         self.in_hole(self[id].before).inspect(|&before| self.list(first, before));
         self.in_hole(self[id].after).inspect(|&after| self.list(after, last));
+        if self.arenas[usize::from(self[id].arena)].gated_index.is_some() {
+            self.index_carving(id);
+        }
         id
     }
 

@@ -1,5 +1,6 @@
 //! The placement policy, from the best kind of block to the worst.
 
+use super::gated::GatedIndex;
 use super::geometry::{Growth, segment_start};
 use super::holes::Hole;
 use super::layout::{Layout, Source, Spot};
@@ -22,7 +23,7 @@ const ALLOWANCE_BYTES_MIN: u64 = 1 << 20;
 /// size, which keeps a pipeline of three stages full, or by this fraction of the peak if that is more.
 const ALLOWANCE_DIVISOR: u64 = 20;
 /// How many unsuitable pieces a search for a *better* block passes before it gives up.
-const SEARCH_STEPS: usize = 64;
+pub(super) const SEARCH_STEPS: usize = 64;
 /// Pages are what a pool over half full runs out of, so it compares this many holes by their pages.
 const TIGHT_CHOICES: usize = 16;
 
@@ -72,7 +73,7 @@ impl Layout {
                     .filter(|&age| age < settled_age)
                     .find_map(|age| aged(age).best_fit())
             })
-            .or_else(|| ungated.best_fit())
+            .or_else(|| ungated.any_fit())
             .or_else(|| ungated.grow(capacity))
             .or_else(|| by_moving.grow(u64::MAX))
             .or_else(|| by_moving.on_whole_pages())
@@ -183,6 +184,25 @@ impl<'a> Search<'a> {
         best
     }
 
+    /// As `best_fit`, for a search that takes frees of any age, however many gated ones it must pass.
+    fn any_fit(&self) -> Option<Spot> {
+        match &self.arena().gated_index {
+            Some(index) if self.layout.has_many_gated() && !self.takes_any => {
+                self.indexed_fit(index)
+            }
+            _ => self.best_fit(),
+        }
+    }
+
+    /// At either end of a gated piece of the request's own stream, or of an ungated run.
+    fn indexed_fit(&self, index: &GatedIndex) -> Option<Spot> {
+        let user = self.need.user.filter(|_| self.need.gated == Gated::Own);
+        let own = user.and_then(|user| index.gated_piece(user, self.bytes));
+        let ranges = own.into_iter().chain(index.ungated_runs(self.bytes));
+        let mut starts = ranges.flat_map(|range| [range.start, range.end - self.bytes]);
+        starts.find_map(|start| self.spot(start, index.source(start)))
+    }
+
     /// In addresses that have never been used, and the acceptable free ones just below them.
     fn grow(&self, footprint_max: u64) -> Option<Spot> {
         let (layout, fresh) = (self.layout, &self.arena().fresh);
@@ -231,7 +251,7 @@ impl<'a> Search<'a> {
             .into_iter()
             .take(1 + usize::from(self.layout.geometry.is_segregated()));
         arenas.map(|arena| Self { arena, ..*self }).find_map(|search| {
-            search.best_fit().or_else(|| search.grow(u64::MAX)).or_else(|| search.on_whole_pages())
+            search.any_fit().or_else(|| search.grow(u64::MAX)).or_else(|| search.on_whole_pages())
         })
     }
 
@@ -239,12 +259,14 @@ impl<'a> Search<'a> {
     /// neighbour would wait for those gates too.
     fn by_evicting(&self) -> Option<Spot> {
         let (layout, geometry) = (self.layout, self.layout.geometry);
-        let bytes =
-            geometry.can_move().then(|| self.bytes.next_multiple_of(geometry.page_bytes))?;
+        if !geometry.can_move() || !layout.has_gated() {
+            return None;
+        }
+        let bytes = self.bytes.next_multiple_of(geometry.page_bytes);
         let spot = Self { bytes, pages_max: u64::MAX, ..*self }.on_whole_pages()?;
         let shortfall =
             layout.tenants.occupied_with(&spot.range).saturating_sub(self.pages_max) as usize;
-        let free_pages = layout.pieces.arenas.iter().flat_map(|arena| {
+        let free_pages = layout.pieces.arenas.iter().enumerate().flat_map(|(number, arena)| {
             // A page that the fresh addresses start in is free to its end.
             let reach = |end: u64| {
                 if end == arena.fresh.start {
@@ -253,7 +275,10 @@ impl<'a> Search<'a> {
                     end
                 }
             };
-            arena.holes.fitting(0).map(|hole| hole.range()).flat_map(move |hole| {
+            let short_top =
+                layout.pieces.top_hole(number).filter(|top| top.bytes < geometry.page_bytes);
+            let holes = short_top.into_iter().chain(arena.holes.fitting(geometry.page_bytes));
+            holes.map(|hole| hole.range()).flat_map(move |hole| {
                 geometry.pages(&hole).filter(move |&page| {
                     hole.start <= page && page + geometry.page_bytes <= reach(hole.end)
                 })

@@ -184,6 +184,35 @@ fn small_survivors_share_pages() -> Result<()> {
     Ok(())
 }
 
+/// Frees a block of a stream whose work waits for a semaphore. The free has the stream's number.
+fn free_gated(pool: &mut Pool, block: &Block, stream: u64) {
+    let user = Some(StreamName(stream));
+    pool.free(block.piece, Past { uses: Points::default(), user, gated: Some(stream) });
+}
+
+/// A search that passed each gated piece would take several minutes here.
+#[test]
+fn many_gated_frees_neither_slow_a_search_nor_hide_a_place() -> Result<()> {
+    const JOBS: u64 = 150_000;
+    let (mut pool, _) = pool(1024 * MIB, Growth::Pages);
+    let mut addresses = Vec::new();
+    for job in 1..=JOBS {
+        let block = pool.allocate(256, need(job))?;
+        addresses.push(block.address);
+        free_gated(&mut pool, &block, job);
+        if job > JOBS / 2 {
+            // A survivor makes a hole of each further gated piece.
+            pool.allocate(256, need(job + JOBS))?;
+        }
+    }
+    assert!(addresses.is_sorted_by(|lower, higher| lower < higher));
+    assert_eq!(pool.allocate(256, need(5000))?.address, addresses[4999]);
+    pool.ungate(7000);
+    pool.ungate(7001);
+    assert_eq!(pool.allocate(512, Need::ADMITTED)?.address, addresses[6999]);
+    Ok(())
+}
+
 /// One seed's requests, under the completions that `schedule` picks. It returns every placement.
 fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
     let (mut random, mut timing) = (Rng::with_seed(seed), Rng::with_seed(schedule));
@@ -195,12 +224,14 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
     };
     let can_move = growth == Growth::Pages;
     let (mut pool, ledger) = pool(capacity, growth);
-    let bytes_max = capacity >> random.u8(1..5);
+    let bytes_max = capacity >> if seed.is_multiple_of(60) { 7 } else { random.u8(1..5) };
     let (timelines, mut submitted) = ([(); 3].map(|()| test_timeline()), [0; 3]);
     let (mut blocks, mut gated, mut placements) = (Vec::<Block>::new(), Vec::new(), Vec::new());
     let addresses = |block: &Block| block.address..block.address + block.bytes;
     let overlap = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
     let pages = |range: Range<u64>| range.start / PAGE..range.end.div_ceil(PAGE);
+    // In half of the long runs, enough frees are gated at once for the arenas to index them.
+    let mean_steps_to_signal = if seed.is_multiple_of(60) { 1500 } else { 16 };
     for number in 0..if seed.is_multiple_of(30) { 8000 } else { 400 } {
         let stream = random.usize(..3);
         if timing.u8(..4) == 0 {
@@ -222,7 +253,7 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
                 "seed {seed}: a page in use has left"
             );
         }
-        if random.u8(..16) == 0 {
+        if random.u16(..mean_steps_to_signal) == 0 {
             gated.drain(..).for_each(|number| pool.ungate(number));
         } else if random.u8(..5) < 2 && !blocks.is_empty() {
             let block = blocks.swap_remove(random.usize(..blocks.len()));
