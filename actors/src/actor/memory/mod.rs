@@ -291,12 +291,12 @@ impl MemoryLane {
 
     /// Gives back what is no longer needed. The bell rings when there may be more.
     pub fn tidy(&mut self, context: &mut Context, is_idle: bool) {
-        self.registry.release(&self.waker);
         let mut trimmed = 0;
         while self.trims.front_mut().is_some_and(|trim| trim.is_due(&self.waker)) {
             self.trims.pop_front();
             trimmed += 1;
         }
+        self.registry.release(&self.waker, trimmed > 0);
         let mut has_released = false;
         for served in self.pools.iter_mut().flatten() {
             let kept = if trimmed > 0 { 0 } else { self.release_threshold };

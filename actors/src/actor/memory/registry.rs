@@ -1,10 +1,13 @@
 //! The program's own memory, while buffers hold it.
 
-use std::collections::HashMap;
-use std::task::Waker;
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 
 use fencework_devices::Registration;
 use fencework_devices::sim::Touch;
+use parking_lot::Mutex;
 
 use crate::Error;
 use crate::actor::scheduler::Context;
@@ -31,11 +34,27 @@ impl Drop for Registered {
     }
 }
 
+/// Says which dropped buffer may have become due, so that the actor need not look at them all.
+struct Reminder {
+    number: u64,
+    to_check: Arc<Mutex<Vec<u64>>>,
+    actor: Waker,
+}
+
+impl Wake for Reminder {
+    fn wake(self: Arc<Self>) {
+        self.to_check.lock().push(self.number);
+        self.actor.wake_by_ref();
+    }
+}
+
+/// Each buffer is known by its placement's number.
 #[derive(Default)]
 pub(super) struct Registry {
-    /// By the placement's number.
     live: HashMap<u64, Registered>,
-    leaving: Vec<Deferred<Registered>>,
+    leaving: BTreeMap<u64, Deferred<Registered>>,
+    /// Those of `leaving` that are new, or whose reminders have been woken.
+    to_check: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Registry {
@@ -75,17 +94,34 @@ impl Registry {
     pub fn free(&mut self, number: u64, uses: Points) -> Option<u64> {
         let registered = self.live.remove(&number)?;
         let address = registered.address;
-        self.leaving.push(Deferred::new(uses, registered));
+        self.leaving.insert(number, Deferred::new(uses, registered));
+        self.to_check.lock().push(number);
         address
     }
 
-    /// Releases those whose last uses have completed.
-    pub fn release(&mut self, waker: &Waker) {
-        self.leaving.retain_mut(|leaving| !leaving.is_due(waker));
+    /// Releases those whose last uses have completed. A reminder comes just after such a completion,
+    /// so only a thorough look is certain to find them all.
+    pub fn release(&mut self, actor: &Waker, is_thorough: bool) {
+        if self.leaving.is_empty() {
+            return;
+        }
+        let mut numbers = mem::take(&mut *self.to_check.lock());
+        if is_thorough {
+            numbers = self.leaving.keys().copied().collect();
+        }
+        for number in numbers {
+            let Some(leaving) = self.leaving.get_mut(&number) else { continue };
+            let to_check = Arc::clone(&self.to_check);
+            let waker = &Waker::from(Arc::new(Reminder { number, to_check, actor: actor.clone() }));
+            let is_in_use = !leaving.is_due(waker);
+            if !is_in_use {
+                self.leaving.remove(&number);
+            }
+        }
     }
 
     pub fn take_all(&mut self) -> impl Send + use<> {
-        let leaving = self.leaving.drain(..).map(|leaving| leaving.action);
+        let leaving = mem::take(&mut self.leaving).into_values().map(|leaving| leaving.action);
         Vec::from_iter(leaving.chain(self.live.drain().map(|(_, registered)| registered)))
     }
 }
