@@ -155,8 +155,8 @@ impl<T: Element> Iterator for Feed<T> {
             Ok(filled) => filled,
             Err(error) => return Some(Err(error)),
         };
-        let batch =
-            self.queue.fetch(&pinned.slice(..len).expect("the loader's end has checked it"));
+        let filled = pinned.slice(..len).expect("the loader's end has checked it");
+        let batch = self.queue.fetch_for_move(MemoryKind::Device, &filled);
         match &batch {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 self.refused = Some(Ok((pinned, len)))

@@ -23,7 +23,8 @@ impl Queue {
         self.alloc_in(MemoryKind::Device, len)
     }
 
-    /// As [`alloc`](Self::alloc), in the device's pool of any kind.
+    /// As [`alloc`](Self::alloc), in the device's pool of any kind. Near its capacity, a managed
+    /// kind may also wait for the work of dropped buffers, unless that waits for a semaphore.
     ///
     /// # Errors
     /// Also [`Unsupported`](crate::ErrorKind::Unsupported) if the device [lacks](crate::Device::supports) the kind.
@@ -123,6 +124,19 @@ impl Queue {
     #[track_caller]
     pub fn fetch_in<T: Element>(&self, kind: MemoryKind, source: &View<T>) -> Result<Buffer<T>> {
         let mut buffer = self.alloc_in(kind, source.len())?;
+        self.copy(source, &mut buffer).map(|_: Fence| buffer)
+    }
+
+    /// As [`fetch_in`](Self::fetch_in), for a caller that then gives up `source`. If the driver has
+    /// no pages for the new buffer, this call fails, where that one would return it poisoned.
+    #[track_caller]
+    pub(crate) fn fetch_for_move<T: Element>(
+        &self,
+        kind: MemoryKind,
+        source: &View<T>,
+    ) -> Result<Buffer<T>> {
+        let mut buffer = self.alloc_in(kind, source.len())?;
+        self.handle.state.await_pages(buffer.region.key)?;
         self.copy(source, &mut buffer).map(|_: Fence| buffer)
     }
 }

@@ -87,6 +87,9 @@ impl<T: Element> Buffer<T> {
     /// Moves the elements to the device's pinned memory, on its copy stream. Their device memory
     /// counts as free at once, and is reused once the copy has ended.
     ///
+    /// It waits until it knows that the new buffer has memory, which on a GPU takes an answer from
+    /// the device's actor. It does not wait for the copy, or for the buffer's earlier work.
+    ///
     /// ```
     /// # fn main() -> fencework::Result<()> {
     /// let device = fencework::Runtime::builder().capacity(1024).build()?.device(0)?;
@@ -97,7 +100,8 @@ impl<T: Element> Buffer<T> {
     /// ```
     ///
     /// # Errors
-    /// As for [`Queue::fetch`](crate::Queue::fetch). The error comes with the buffer.
+    /// As for [`Queue::fetch`](crate::Queue::fetch), and [`OutOfMemory`](ErrorKind::OutOfMemory) if
+    /// another process has taken the memory. The error comes with the buffer, whose elements are intact.
     #[track_caller]
     pub fn offload(self) -> Result<Self, Refused<Self>> {
         self.moved_to(MemoryKind::Pinned, "offload")
@@ -118,7 +122,7 @@ impl<T: Element> Buffer<T> {
         if self.kind() == kind {
             return Ok(self);
         }
-        match self.device().fetch_in(kind, &self) {
+        match self.device().fetch_for_move(kind, &self) {
             Ok(moved) => {
                 self.region.device().pass_label(self.region.key, moved.region.key);
                 Ok(moved)

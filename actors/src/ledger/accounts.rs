@@ -10,7 +10,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
-use fencework_devices::MemoryKind;
+use fencework_devices::{MemoryKind, host};
+use fencework_topology::Space;
 
 use super::buffers::State;
 use super::ranges::Ranges;
@@ -173,6 +174,30 @@ impl DeviceState {
         buffers.allocations[key].state = State::Placed { slot, at, is_answered: true };
         buffers.accounts[buffers.allocations[key].kind as usize].note_peak();
         Ok(Ok(key))
+    }
+
+    /// Places a new buffer, and learns whether it has got its pages. That takes the actor's answer,
+    /// and the moves that bring them. A gated move is not awaited, and needs no new memory.
+    #[track_caller]
+    pub fn await_pages(&self, key: usize) -> Result<()> {
+        let mut ledger = self.lock();
+        ledger.check_open()?;
+        if ledger.buffers.allocations[key].bytes == 0 {
+            return Ok(());
+        }
+        let (slot, _) = ledger.place(key, Need::ADMITTED);
+        // A host device's actor runs the kernels too, so a needless wait for it would be a long one.
+        let is_real_host = self.space == Space::Host && self.home.engine.get().is_none();
+        if is_real_host && !host::may_refuse_memory() {
+            return Ok(());
+        }
+        Self::catch_up(ledger)?;
+        // SAFETY: the placement has been published, and our caller holds the buffer.
+        let placement = unsafe { slot.get() };
+        let ungated = placement.moves.iter().copied().filter(|point| !point.is_gated());
+        fence_of(&Vec::from_iter(ungated)).settle(None)?;
+        let site = Location::caller();
+        placement.lack().map_or(Ok(()), |cause| Err(cause.or_at(site)))
     }
 
     /// Makes the record of a buffer over memory that `owner` keeps valid, and returns its key. As in

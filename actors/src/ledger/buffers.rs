@@ -8,6 +8,7 @@ use slab::Slab;
 use super::accounts::Account;
 use super::frees::{Frees, Leaving};
 use super::ranges::{Ranges, Span};
+use super::report::Census;
 use super::{DeviceState, Ledger, Use};
 use crate::Fence;
 use crate::buffer::Region;
@@ -77,6 +78,7 @@ pub(super) struct Buffers {
     pub frees: Frees,
     /// By kind.
     pub accounts: [Account; MemoryKind::COUNT],
+    pub census: Census,
     track: Option<Track>,
 }
 
@@ -94,7 +96,10 @@ impl Buffers {
 
     fn label(&mut self, key: usize, label: Cow<'static, str>) {
         self.note(|time| Event::Labelled { key, label: label.clone(), time });
-        self.allocations[key].label = Some(Box::new(label));
+        let allocation = &mut self.allocations[key];
+        self.census.remove(allocation);
+        allocation.label = Some(Box::new(label));
+        self.census.add(allocation);
     }
 
     /// `None` unless the buffer has been used with just this range before.
@@ -133,6 +138,7 @@ impl Buffers {
             bytes,
             owners: 1,
         });
+        self.census.add(&self.allocations[key]);
         self.unplaced.push(key);
         self.accounts[kind as usize].live += bytes;
         self.note(|time| Event::Allocated { key, kind, bytes, site, time });
@@ -262,6 +268,7 @@ impl DeviceState {
         if allocation.owners > 0 {
             return;
         }
+        buffers.census.remove(allocation);
         let Allocation { kind, bytes, .. } = *allocation;
         let account = &mut buffers.accounts[kind as usize];
         account.live -= bytes;

@@ -2,5 +2,6 @@
 
 mod budgets;
 mod chunks;
+mod refusals;
 
 const MIB: usize = 1 << 20;

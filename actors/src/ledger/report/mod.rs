@@ -1,11 +1,13 @@
 //! What users are told of a device's memory: its statistics, and why a buffer does not fit.
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
+mod census;
+
 use std::fmt::{self, Write};
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub(super) use census::Census;
+use census::Likeness;
 use fencework_devices::MemoryKind;
 
 use super::accounts::PoolFigures;
@@ -139,7 +141,7 @@ impl DeviceState {
 
     /// The lines that say where the memory is.
     pub(crate) fn describe_memory(&self, kind: MemoryKind) -> String {
-        let ledger = &*self.lock();
+        let ledger = &mut *self.lock();
         let MemoryStats { capacity, live, pending, cached, .. } = self.stats(ledger, kind);
         let largest =
             self.figure(kind, |figures| &figures.largest_free).unwrap_or(0).min(capacity - live);
@@ -153,27 +155,23 @@ impl DeviceState {
         ] {
             _ = write!(text, "\n  {name}: {}", Bytes(bytes.into()));
         }
-        let mut counts = HashMap::<_, u64>::new();
-        for (_, buffer) in ledger
-            .buffers
-            .allocations
-            .iter()
-            .filter(|(_, buffer)| buffer.kind == kind && buffer.bytes > 0)
-        {
-            *counts.entry((buffer.bytes, buffer.site, buffer.label.as_deref())).or_default() += 1;
+        let buffers = &mut ledger.buffers;
+        let tally = buffers.census.tally(&buffers.allocations, kind);
+        let mut unlisted_count = tally.buffers;
+        let mut unlisted_bytes = live;
+        for (Likeness { bytes, site, label }, count) in tally.groups().take(LISTED_MAX) {
+            let label = label.as_ref().map(|label| format!(" {label:?},")).unwrap_or_default();
+            _ = write!(
+                text,
+                "\n  {count} x {}:{label} allocated at {site}",
+                Bytes((*bytes).into())
+            );
+            unlisted_count -= count;
+            unlisted_bytes -= count * bytes;
         }
-        let mut groups = Vec::from_iter(counts);
-        groups.sort_unstable_by_key(|&(key, count)| (Reverse(key.0 * count), key));
-        for &((bytes, site, label), count) in groups.iter().take(LISTED_MAX) {
-            let label = label.map(|label| format!(" {label:?},")).unwrap_or_default();
-            _ = write!(text, "\n  {count} x {}:{label} allocated at {site}", Bytes(bytes.into()));
-        }
-        let rest = groups.get(LISTED_MAX..).unwrap_or_default().iter();
-        let (count, bytes) = rest.fold((0, 0), |(counted, total), ((bytes, ..), count)| {
-            (counted + count, total + bytes * count)
-        });
-        if count > 0 {
-            _ = write!(text, "\n  and {count} more, of {} in all", Bytes(bytes.into()));
+        if unlisted_count > 0 {
+            let bytes = Bytes(unlisted_bytes.into());
+            _ = write!(text, "\n  and {unlisted_count} more, of {bytes} in all");
         }
         text
     }
