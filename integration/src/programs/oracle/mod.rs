@@ -193,8 +193,8 @@ impl<'a> Interpreter<'a> {
                 }
                 (Action::Save(_), Ok(_)) => self.file = Some(expected.values),
                 (Action::Save(_), Err(_)) => self.saves.push(number),
-                // It may have been a replay, whose fence and target can name different causes.
-                (Action::Blend(..), _) => has_members = true,
+                // It may have been a replay or a message, whose operations can name different causes.
+                (Action::Blend(..) | Action::Copy(..), _) => has_members = true,
                 _ => {}
             }
         }
