@@ -21,7 +21,7 @@ pub struct Column<T> {
 /// A column, without its type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    id: u64,
+    pub(super) id: u64,
     pub(super) element: TypeId,
     pub(super) width: usize,
     pub(super) row_bytes: usize,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::ends::Source;
-use crate::{Buffer, Device, Element, Result};
+use crate::{Buffer, Device, Element, Fence, Result};
 
 /// Elements that stages read whole, such as keys or weights.
 ///
@@ -22,7 +22,14 @@ pub struct Constant<T> {
 /// A constant, without its type.
 pub struct Replicas {
     source: Arc<Source>,
-    copies: Mutex<Vec<(Device, Arc<Buffer<u8>>)>>,
+    copies: Mutex<Vec<Replica>>,
+}
+
+/// A constant's copy on one device.
+struct Replica {
+    device: Device,
+    buffer: Arc<Buffer<u8>>,
+    upload: Fence,
 }
 
 impl<T: Element> Constant<T> {
@@ -36,25 +43,32 @@ impl<T: Element> Constant<T> {
 impl Replicas {
     /// What it would add to the device.
     pub(super) fn bytes_missing_on(&self, device: &Device) -> usize {
-        if self.copies.lock().iter().any(|(holder, _)| holder == device) {
+        if self.copies.lock().iter().any(|copy| copy.device == *device) {
             0
         } else {
             self.source.len()
         }
     }
 
+    /// Its copy on the device. One whose upload has failed is made again, or it would fail every later batch.
     #[track_caller]
     pub(super) fn on(&self, device: &Device) -> Result<Arc<Buffer<u8>>> {
         let mut copies = self.copies.lock();
-        if let Some((_, copy)) = copies.iter().find(|(holder, _)| holder == device) {
-            return Ok(Arc::clone(copy));
+        if let Some(copy) = copies.iter().find(|copy| copy.device == *device)
+            && !matches!(copy.upload.outcome(), Some(Err(_)))
+        {
+            return Ok(Arc::clone(&copy.buffer));
         }
+        // A constant may outlive many runtimes, and must not keep them all.
+        copies
+            .retain(|copy| copy.device != *device && copy.device.handle.state.check_open().is_ok());
         // It outlives this run, so it must not wait for the caller's invocation, or fail with that.
         let _aside = crate::invoke::set_aside();
-        let mut copy = device.alloc(self.source.len())?.labelled("constant");
-        device.write_shared(&self.source, 0, &mut copy)?;
-        copies.push((device.clone(), Arc::new(copy)));
-        Ok(Arc::clone(&copies[copies.len() - 1].1))
+        let mut buffer = device.alloc(self.source.len())?.labelled("constant");
+        let upload = device.write_shared(&self.source, 0, &mut buffer)?;
+        let buffer = Arc::new(buffer);
+        copies.push(Replica { device: device.clone(), buffer: Arc::clone(&buffer), upload });
+        Ok(buffer)
     }
 }
 

@@ -68,7 +68,7 @@ struct Shared {
     clock: Clock,
     chunk_rows: Option<usize>,
     is_fixed: bool,
-    depth: usize,
+    depth: Option<usize>,
     report: Option<Box<Report>>,
 }
 
@@ -102,7 +102,7 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
             clock: Clock::of(runtime),
             chunk_rows: None,
             is_fixed: false,
-            depth: 2,
+            depth: None,
             report: None,
         };
         Self { inputs: PhantomData, outputs, shared }
@@ -151,11 +151,14 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
         self
     }
 
-    /// How many batches of an iterator or a stream it holds at once. The default is two, which keeps
-    /// the devices busy from one to the next. Use one if a batch depends on the last one's result.
+    /// How many batches of an iterator or a stream it holds at once. Two keep the devices busy from one
+    /// to the next, and are the default for a stream.
+    ///
+    /// The default for an iterator is one. Asking an iterator blocks, so a greater depth is for one that
+    /// gives its next batch without having seen the last one's result.
     #[must_use]
     pub fn depth(mut self, batches: usize) -> Self {
-        self.shared.depth = batches;
+        self.shared.depth = Some(batches);
         self
     }
 
@@ -178,7 +181,7 @@ impl Shared {
         let lacks = [
             (self.workers.is_empty(), "a device"),
             (self.chunk_rows == Some(0), "chunks of at least one row"),
-            (self.depth == 0, "a depth of at least one batch"),
+            (self.depth == Some(0), "a depth of at least one batch"),
         ];
         match lacks.into_iter().find(|&(is_lacking, _)| is_lacking) {
             Some((_, what)) => Err(invalid(format_args!("a pipeline needs {what}"))),

@@ -11,6 +11,10 @@ use super::session::{Batch, Session};
 use super::{Inputs, Outputs, Pipeline, Shared};
 use crate::{Error, ErrorKind, FenceFuture, Refused, Result};
 
+/// An iterator's next batch may wait for the last one's result, which could then never be given.
+const ITERATOR_DEPTH: usize = 1;
+const STREAM_DEPTH: usize = 2;
+
 impl<I: Inputs, O: Outputs> Pipeline<I, O> {
     /// Takes a batch, without a copy, and submits its first chunks. The rest are submitted while the result is
     /// waited for or awaited. Each input is released once its last chunk has gone up.
@@ -36,10 +40,12 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
         &'a mut self,
         batches: impl IntoIterator<Item = I::Batch, IntoIter: 'a>,
     ) -> impl Iterator<Item = Result<O::Results>> + 'a {
-        let (mut run, mut batches, mut held) =
-            (Run::new(self, true), batches.into_iter().fuse(), None);
+        let depth = self.shared.depth.unwrap_or(ITERATOR_DEPTH);
+        let mut run = Run::new(self, true);
+        let mut batches = batches.into_iter().fuse();
+        let mut held = None;
         iter::from_fn(move || {
-            run.fill::<I>(&mut held, || batches.next());
+            run.fill::<I>(depth, &mut held, || batches.next());
             (!run.session.is_empty()).then(|| run.wait_for_first())
         })
     }
@@ -53,10 +59,12 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
         &'a mut self,
         batches: impl Stream<Item = I::Batch> + 'a,
     ) -> impl Stream<Item = Result<O::Results>> + Unpin + 'a {
-        let (mut run, mut batches, mut held) =
-            (Run::new(self, true), Box::pin(batches.fuse()), None);
+        let depth = self.shared.depth.unwrap_or(STREAM_DEPTH);
+        let mut run = Run::new(self, true);
+        let mut batches = Box::pin(batches.fuse());
+        let mut held = None;
         stream::poll_fn(move |context| {
-            run.fill::<I>(&mut held, || {
+            run.fill::<I>(depth, &mut held, || {
                 if let Poll::Ready(batch) = batches.poll_next_unpin(context) { batch } else { None }
             });
             match run.session.is_empty() {
@@ -154,13 +162,15 @@ impl<'a, O: Outputs> Run<'a, O> {
         self.wait_for_first()
     }
 
-    /// Takes batches while it has room. One whose outputs do not fit yet is `held` until the others have left.
+    /// Takes batches until it has `depth` of them. One whose outputs do not fit yet is `held` until the others have left.
     fn fill<I: Inputs>(
         &mut self,
+        depth: usize,
         held: &mut Option<I::Batch>,
         mut next: impl FnMut() -> Option<I::Batch>,
     ) {
-        while self.session.has_room()
+        // With a depth of zero it still takes each batch, to give its refusal.
+        while self.session.len() < depth.max(1)
             && (held.is_none() || self.session.is_empty())
             && let Some(batch) = held.take().or_else(&mut next)
         {

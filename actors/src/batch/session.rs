@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fencework_topology::{Space, Speed};
+use smallvec::SmallVec;
 
 use super::ends::{Sink, Source};
 use super::split::{self, HELD, Load, Pace};
@@ -119,6 +120,10 @@ pub(super) struct Session<'a> {
     batches: VecDeque<Batch>,
     /// The number of the first of those.
     first: usize,
+    /// No batch before the one of this number has rows left to submit.
+    current: usize,
+    /// The rows that all batches have left to submit.
+    rows_left: usize,
     /// A worker that has been left out, and why.
     exclusion: Option<(usize, Error)>,
     is_streamed: bool,
@@ -143,6 +148,8 @@ impl<'a> Session<'a> {
             shared,
             batches: VecDeque::new(),
             first: 0,
+            current: 0,
+            rows_left: 0,
             is_streamed,
             rows_done: 0,
             rows_taken: 0,
@@ -155,8 +162,9 @@ impl<'a> Session<'a> {
         self.shared
     }
 
-    pub fn has_room(&self) -> bool {
-        self.batches.len() < self.shared.depth.max(1)
+    /// How many batches it holds.
+    pub fn len(&self) -> usize {
+        self.batches.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -171,7 +179,8 @@ impl<'a> Session<'a> {
         {
             let (memory, constants) = (device.memory(), stages.constant_bytes_missing_on(device));
             let is_host = device.info().space == Space::Host;
-            let free = ((memory.capacity - memory.live) as usize).saturating_sub(constants);
+            let free =
+                (memory.capacity.saturating_sub(memory.live) as usize).saturating_sub(constants);
             let bytes =
                 (free / HELD).min(if is_host { HOST_CHUNK_BYTES_MAX } else { GPU_CHUNK_BYTES_MAX });
             let rows_max =
@@ -191,6 +200,7 @@ impl<'a> Session<'a> {
             };
         }
         self.rows_taken += batch.rows as u64;
+        self.rows_left += batch.left();
         self.batches.push_back(batch);
     }
 
@@ -207,7 +217,7 @@ impl<'a> Session<'a> {
             (load.chunks, load.rows) =
                 (flights.len(), flights.iter().map(|flight| flight.rows.len()).sum());
         }
-        self.batches.pop_front();
+        self.rows_left -= self.batches.pop_front().map_or(0, |batch| batch.left());
         self.first += 1;
     }
 
@@ -257,12 +267,16 @@ impl<'a> Session<'a> {
         if self.flights[worker].is_empty() || awaited(&self.flights[worker]).is_some() {
             return;
         }
-        let (mut ended, mut has_failed) = ((0, 0), false);
+        let mut ended_chunks = 0;
+        let mut ended_rows = 0;
+        let mut has_failed = false;
+        let mut landed = SmallVec::<Progress, 4>::new();
         while let Some(outcome) =
             self.flights[worker].front().and_then(|flight| flight.fence.outcome())
         {
             let Flight { batch, rows, .. } = self.flights[worker].pop_front().expect("it is there");
-            ended = (ended.0 + 1, ended.1 + rows.len());
+            ended_chunks += 1;
+            ended_rows += rows.len();
             self.batches[batch - self.first].pending -= 1;
             if let Err(cause) = outcome {
                 has_failed = true;
@@ -270,44 +284,65 @@ impl<'a> Session<'a> {
                 continue;
             }
             self.rows_done += rows.len() as u64;
-            let (Self { rows_done, rows_taken, .. }, device) =
-                (&*self, self.shared.workers[worker].device.index());
-            let progress =
-                Progress { batch, rows, device, rows_done: *rows_done, rows_taken: *rows_taken };
-            self.shared.report.iter_mut().for_each(|report| report(&progress));
+            if self.shared.report.is_some() {
+                let device = self.shared.workers[worker].device.index();
+                let Self { rows_done, rows_taken, .. } = *self;
+                landed.push(Progress { batch, rows, device, rows_done, rows_taken });
+            }
         }
         let load = &mut self.loads[worker];
-        (load.chunks, load.rows) = (load.chunks - ended.0, load.rows - ended.1);
+        load.chunks -= ended_chunks;
+        load.rows -= ended_rows;
         let time = now - std::mem::replace(&mut load.since, now);
         // What was skipped says nothing of its pace.
         if !has_failed {
-            load.pace.note(ended, time, unwatched <= time / 4.0);
+            load.pace.note((ended_chunks, ended_rows), time, unwatched <= time / 4.0);
             self.shared.workers[worker].pace = load.pace;
         }
+        // The user's function comes last, so that the run can go on if its panic is caught.
+        if let Some(report) = &mut self.shared.report {
+            for progress in &landed {
+                report(progress);
+            }
+        }
+    }
+
+    /// The number of the first batch that has rows left to submit, and those rows.
+    fn unsubmitted(&mut self) -> Option<(usize, Range<usize>)> {
+        self.current = self.current.max(self.first);
+        while self.batches.get(self.current - self.first)?.left() == 0 {
+            self.current += 1;
+        }
+        let batch = &self.batches[self.current - self.first];
+        Some((self.current, batch.submitted..batch.rows))
     }
 
     /// A batch's number, a worker and rows.
     fn choose(&mut self, now: f64) -> Option<(usize, usize, Range<usize>)> {
-        let (position, batch) =
-            self.batches.iter().enumerate().find(|(_, batch)| batch.left() > 0)?;
-        let (Shared { chunk_rows, is_fixed, .. }, number) = (&*self.shared, self.first + position);
-        let (start, left) = (batch.submitted, batch.left());
-        let (worker, rows) = if *is_fixed {
-            let worker = batch.chunks % self.loads.len();
+        let Shared { chunk_rows, is_fixed, .. } = *self.shared;
+        let (number, left) = self.unsubmitted()?;
+        let (worker, rows) = if is_fixed {
+            let worker = self.batches[number - self.first].chunks % self.loads.len();
             (worker, chunk_rows.filter(|_| self.loads[worker].has_room())?)
         } else if self.loads.iter().any(|load| load.rows_max > 0) {
-            split::next_chunk(
-                &self.loads,
-                self.batches.iter().map(Batch::left).sum(),
-                *chunk_rows,
-                now,
-            )?
+            split::next_chunk(&self.loads, self.rows_left, chunk_rows, now)?
         } else {
-            let (worker, cause) = self.exclusion.clone().expect("each was left out for a cause");
-            self.fail(number, worker, start..start + left, cause);
-            return self.choose(now);
+            self.fail_for_want_of_a_worker();
+            return None;
         };
-        Some((number, worker, start..start + rows.min(left)))
+        Some((number, worker, left.start..left.start + rows.min(left.len())))
+    }
+
+    /// Fails every batch that has rows left.
+    fn fail_for_want_of_a_worker(&mut self) {
+        let (worker, cause) = self.exclusion.clone().expect("each was left out for a cause");
+        while let Some((number, left)) = self.unsubmitted() {
+            self.fail(number, worker, left, cause.clone());
+        }
+        // What no device supports may be these batches, and not the stage. Later ones get their own try.
+        for Worker { inability, .. } in &mut self.shared.workers {
+            inability.take_if(|cause| cause.kind() == ErrorKind::Unsupported);
+        }
     }
 
     fn submit(&mut self, number: usize, worker: usize, rows: Range<usize>) {
@@ -324,10 +359,13 @@ impl<'a> Session<'a> {
             });
         match invoked {
             Ok((Ok(Ok(_landings)), fence)) => {
-                (batch.submitted, batch.chunks, batch.pending) =
-                    (rows.end, batch.chunks + 1, batch.pending + 1);
-                (load.chunks, load.rows, load.latest) =
-                    (load.chunks + 1, load.rows + rows.len(), rows.len());
+                self.rows_left -= rows.len();
+                batch.submitted = rows.end;
+                batch.chunks += 1;
+                batch.pending += 1;
+                load.chunks += 1;
+                load.rows += rows.len();
+                load.latest = rows.len();
                 if batch.left() == 0 {
                     batch.sources.clear();
                 }
@@ -352,6 +390,7 @@ impl<'a> Session<'a> {
     fn fail(&mut self, number: usize, worker: usize, rows: Range<usize>, cause: Error) {
         let (batch, Worker { device, inability, .. }) =
             (&mut self.batches[number - self.first], &mut self.shared.workers[worker]);
+        self.rows_left -= batch.left();
         batch.sources.clear();
         // The loss may be that of an output's device.
         if cause.kind() == ErrorKind::DeviceLost && device.handle.state.loans.are_refused() {

@@ -1,5 +1,6 @@
 //! A pipeline's stages, and how one chunk is put through them.
 
+use std::collections::HashMap;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
@@ -52,7 +53,13 @@ type Body = dyn for<'a> FnMut(
 enum Read {
     /// By its index.
     Column(usize),
-    Constant(usize),
+    Constant(Arc<Replicas>),
+}
+
+impl Read {
+    fn column(&self) -> Option<usize> {
+        if let Self::Column(index) = self { Some(*index) } else { None }
+    }
 }
 
 struct Stage {
@@ -66,6 +73,8 @@ struct Slot {
     layout: Layout,
     /// The last stage that uses it.
     last: Option<usize>,
+    /// Its first place among the outputs, if it is one.
+    output: Option<usize>,
 }
 
 pub(super) struct Stages {
@@ -73,7 +82,11 @@ pub(super) struct Stages {
     columns: Vec<Slot>,
     inputs: usize,
     outputs: Vec<Layout>,
-    constants: Vec<Arc<Replicas>>,
+    /// By a column's id, its first place in `columns`, and its first in `outputs`.
+    column_indices: HashMap<u64, usize>,
+    output_indices: HashMap<u64, usize>,
+    /// Each is here once, by its address.
+    constants: HashMap<usize, Arc<Replicas>>,
     stages: Vec<Stage>,
 }
 
@@ -81,8 +94,29 @@ pub(super) type Landings = SmallVec<Landing, 2>;
 
 impl Stages {
     pub fn new(inputs: Vec<Layout>, outputs: Vec<Layout>) -> Self {
-        let columns = Vec::from_iter(inputs.into_iter().map(|layout| Slot { layout, last: None }));
-        Self { inputs: columns.len(), columns, outputs, constants: Vec::new(), stages: Vec::new() }
+        let mut output_indices = HashMap::new();
+        for (index, output) in outputs.iter().enumerate() {
+            output_indices.entry(output.id).or_insert(index);
+        }
+        let mut stages = Self {
+            columns: Vec::new(),
+            inputs: inputs.len(),
+            outputs,
+            column_indices: HashMap::new(),
+            output_indices,
+            constants: HashMap::new(),
+            stages: Vec::new(),
+        };
+        for layout in inputs {
+            stages.add_column(layout, None);
+        }
+        stages
+    }
+
+    fn add_column(&mut self, layout: Layout, last: Option<usize>) {
+        self.column_indices.entry(layout.id).or_insert(self.columns.len());
+        let output = self.output_indices.get(&layout.id).copied();
+        self.columns.push(Slot { layout, last, output });
     }
 
     pub fn len(&self) -> usize {
@@ -94,7 +128,7 @@ impl Stages {
     }
 
     fn index_of(&self, layout: Layout) -> Option<usize> {
-        self.columns.iter().position(|column| column.layout == layout)
+        self.column_indices.get(&layout.id).copied()
     }
 
     #[track_caller]
@@ -118,10 +152,8 @@ impl Stages {
                     Read::Column(index)
                 }
                 Operand::Constant(constant) => {
-                    let known =
-                        self.constants.iter().position(|known| Arc::ptr_eq(known, &constant));
-                    self.constants.extend(known.is_none().then_some(constant));
-                    Read::Constant(known.unwrap_or(self.constants.len() - 1))
+                    self.constants.insert(Arc::as_ptr(&constant).addr(), Arc::clone(&constant));
+                    Read::Constant(constant)
                 }
             });
         }
@@ -132,7 +164,7 @@ impl Stages {
                     "this stage writes the column made at {site}, which already has a value; write a new one"
                 )));
             }
-            self.columns.push(Slot { layout, last });
+            self.add_column(layout, last);
         }
         let body: Box<Body> = Box::new(move |chunk, read, written| {
             body(chunk, reads.views(read), writes.views(written)).map(drop)
@@ -174,7 +206,7 @@ impl Stages {
     }
 
     pub fn constant_bytes_missing_on(&self, device: &Device) -> usize {
-        self.constants.iter().map(|constant| constant.bytes_missing_on(device)).sum()
+        self.constants.values().map(|constant| constant.bytes_missing_on(device)).sum()
     }
 
     /// Submits all of a chunk's work. If that is refused, no result has been sent, so the rows can be
@@ -194,44 +226,43 @@ impl Stages {
         // at a time anyway, and reuse keeps its caches warm.
         let slack = (device.info().space != Space::Host)
             .then(|| rows.len().saturating_mul(self.row_bytes()).saturating_mul(HELD));
-        let Self { columns, outputs, constants, stages, .. } = self;
+        let Self { columns, outputs, column_indices, stages, .. } = self;
         let chunk = Chunk { device: device.clone(), rows: rows.clone() };
         let bytes = |layout: Layout| rows.start * layout.row_bytes..rows.end * layout.row_bytes;
-        let output_of = |layout: Layout| outputs.iter().position(|&output| output == layout);
         let mut values = SmallVec::<Option<Buffer<u8>>, 8>::from_iter(columns.iter().map(|_| None));
-        let make = |layout: Layout| match output_of(layout)
-            .and_then(|output| sinks[output].on(device))
-        {
-            Some(whole) => Ok(Buffer::sharing(&whole.slice(bytes(layout))?.region)),
-            None => device.alloc(rows.len().saturating_mul(layout.row_bytes)).inspect(|buffer| {
-                slack.inspect(|&slack| {
-                    device.handle.state.place_with_slack(buffer.region.key, slack)
-                });
-            }),
+        // An output that is to land on this device is written in place.
+        let make = |index: usize| {
+            let Slot { layout, output, .. } = columns[index];
+            let made = match output.and_then(|output| sinks[output].on(device)) {
+                Some(whole) => whole.slice(bytes(layout)).map(|part| Buffer::sharing(&part.region)),
+                None => {
+                    device.alloc(rows.len().saturating_mul(layout.row_bytes)).inspect(|buffer| {
+                        if let Some(slack) = slack {
+                            device.handle.state.place_with_slack(buffer.region.key, slack);
+                        }
+                    })
+                }
+            };
+            made.map_err(|error| of_column(layout, &error))
         };
         // An input goes up just before its first use, and one that has none stays where it is.
         let upload = |values: &mut [Option<Buffer<u8>>], index: usize| {
             if values[index].is_none() {
-                let layout = columns[index].layout;
-                device.write_shared(
-                    &sources[index],
-                    bytes(layout).start,
-                    values[index].insert(make(layout).map_err(|error| of_column(layout, &error))?),
-                )?;
+                let start = bytes(columns[index].layout).start;
+                device.write_shared(&sources[index], start, values[index].insert(make(index)?))?;
             }
             Ok::<_, Error>(())
         };
         for (number, Stage { reads, writes, body }) in stages.iter_mut().enumerate() {
             let mut whole = SmallVec::<_, 4>::new();
             for read in &*reads {
-                match *read {
-                    Read::Column(index) => upload(&mut values, index)?,
-                    Read::Constant(index) => whole.push(constants[index].on(device)?),
+                match read {
+                    Read::Column(index) => upload(&mut values, *index)?,
+                    Read::Constant(constant) => whole.push(constant.on(device)?),
                 }
             }
             for index in writes.clone() {
-                let layout = columns[index].layout;
-                values[index] = Some(make(layout).map_err(|error| of_column(layout, &error))?);
+                values[index] = Some(make(index)?);
             }
             let ((earlier, later), mut whole) = (values.split_at_mut(writes.start), whole.iter());
             let mut read = reads.iter().filter_map(|read| match *read {
@@ -239,14 +270,13 @@ impl Stages {
                 Read::Constant(_) => whole.next().map(|constant| &***constant),
             });
             body(&chunk, &mut read, &mut later.iter_mut().map_while(|value| value.as_deref_mut()))?;
-            for (value, column) in values.iter_mut().zip(&*columns) {
-                value
-                    .take_if(|_| column.last == Some(number) && output_of(column.layout).is_none());
+            for index in reads.iter().filter_map(Read::column).chain(writes.clone()) {
+                if columns[index].last == Some(number) && columns[index].output.is_none() {
+                    values[index] = None;
+                }
             }
         }
-        let index_of = |layout| {
-            columns.iter().position(|column| column.layout == layout).expect("it has been checked")
-        };
+        let index_of = |layout: Layout| column_indices[&layout.id];
         outputs.iter().try_for_each(|&output| upload(&mut values, index_of(output)))?;
         let land = |(&layout, sink): (&Layout, &mut Sink)| {
             let value = values[index_of(layout)].as_ref().expect("an output is kept");

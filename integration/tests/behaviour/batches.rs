@@ -147,7 +147,7 @@ fn a_failure_names_its_rows(lab: &Lab) -> Result<()> {
     let mut pipeline = pipeline?;
     assert_fails!(pipeline.run(vec![0; 1000])?.wait(), User, "rows 30..40, on device 1", "planted");
     assert_fails!(pipeline.run(vec![0; 21])?.wait(), User, "rows 20..21", "refused");
-    let results = Vec::from_iter(pipeline.run_iter([vec![0; 40], vec![1; 5]]));
+    let results = Vec::from_iter(pipeline.depth(2).run_iter([vec![0; 40], vec![1; 5]]));
     assert_fails!(results[0].clone(), User, "rows 30..40 of batch 0");
     assert_eq!(results[1].clone()?, [2; 5]);
     rt.shutdown()
@@ -166,7 +166,7 @@ fn a_failure_beside_the_outputs_fails_the_batch_or_reaches_shutdown(lab: &Lab) -
 fn a_batch_waits_for_room_for_its_output(lab: &Lab) -> Result<()> {
     let ((rt, [first, _]), x) =
         (lab.start_with(|builder| builder.capacity(64 << 10))?, Value::new(1));
-    for results in Pipeline::new(&rt, x, x.on(&first)).run_iter(vec![vec![7; 4500]; 3]) {
+    for results in Pipeline::new(&rt, x, x.on(&first)).depth(2).run_iter(vec![vec![7; 4500]; 3]) {
         assert!(get(&results?) == [7; 4500]);
     }
     rt.shutdown()

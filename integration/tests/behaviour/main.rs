@@ -22,6 +22,7 @@ mod memory;
 mod misuse;
 mod order;
 mod pages;
+mod pipelines;
 mod recording;
 mod reuse;
 mod semaphores;

@@ -17,6 +17,7 @@ pub const CASES: &[(&str, Case)] = &[
     ("a feed's batches", feed),
     ("a pipeline's chunks", pipeline_chunks),
     ("a pipeline's stages", pipeline_stages),
+    ("a pipeline's batches, all held at once", pipeline_batches),
     ("trims among live buffers", trims),
     ("OutOfMemory among live buffers", refusals),
     ("failures", failures),
@@ -91,6 +92,12 @@ fn pipeline_chunks(bench: &Bench<'_>, _: &mut Cells) -> Result<()> {
         .stage(input, output, |chunk, input, output| offset(chunk, 1, input, output))?
         .chunk_rows(1);
     pipeline.run(vec![0; bench.size])?.wait().map(drop)
+}
+
+fn pipeline_batches(bench: &Bench<'_>, _: &mut Cells) -> Result<()> {
+    let column = Column::<u64>::new(1);
+    let mut pipeline = Pipeline::new(bench.runtime, column, column).depth(bench.size);
+    pipeline.run_iter(vec![vec![0]; bench.size]).try_for_each(|results| results.map(drop))
 }
 
 /// A stage takes far more than any other call, so there is one for every ten units of the size.
