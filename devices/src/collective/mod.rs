@@ -206,8 +206,12 @@ pub struct Call {
 pub trait Communicator {
     /// Starts calls that make progress together, each for the local rank with that index.
     ///
+    /// A message from another process never writes beyond its receive. If it has another size, the calls may
+    /// never end.
+    ///
     /// # Safety
-    /// Their memory is the calls' own until they are done, or this is dropped.
+    /// Their memory is the calls' own until they are done, or this is dropped. A message within this
+    /// process has the size of its receive, and so have all ranks' calls of a collective.
     unsafe fn start(&mut self, calls: &[(usize, Call)]) -> Result<()>;
 
     /// Whether the connection has been made, or the calls are under way on every local rank.

@@ -1,8 +1,11 @@
 //! MPI, for host devices in several processes.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Barrier, OnceLock, mpsc};
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Barrier, Mutex, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use half::{bf16, f16};
@@ -15,12 +18,18 @@ use crate::{Error, Result};
 /// MPI counts in an `int`.
 const PIECE_BYTES: u64 = 1 << 30;
 
-/// MPI cannot take a call back, so after one has been given up, no other is made.
-static IS_BROKEN: AtomicBool = AtomicBool::new(false);
+/// How long a rank that gives up still joins the others, if they turn out to have begun a call that blocks.
+const PARTING_TIME: Duration = Duration::from_secs(1);
 
-/// It also keeps the process from waiting for the others when it exits, so that its launcher ends them.
-fn give_up() {
-    IS_BROKEN.store(true, Ordering::Relaxed);
+/// Communicators are numbered from 1, as they begin to connect.
+static NUMBERED: AtomicU64 = AtomicU64::new(0);
+/// The highest number of one that was given up, and of one that all of the job's processes connected.
+static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
+static CONNECTED_BY_ALL: AtomicU64 = AtomicU64::new(0);
+
+/// Whether no communicator has been given up since all processes were last known to be in step.
+fn is_in_step() -> bool {
+    GIVEN_UP.load(Ordering::Relaxed) < CONNECTED_BY_ALL.load(Ordering::Relaxed).max(1)
 }
 
 macro_rules! call {
@@ -36,13 +45,15 @@ macro_rules! call {
 fn initialize() -> Result<()> {
     static ENDING: Barrier = Barrier::new(2);
     extern "C" fn at_exit() {
-        if !IS_BROKEN.load(Ordering::Relaxed) {
+        // Ending MPI waits for the others. After a failure the process just exits, so that its launcher ends them.
+        if is_in_step() {
             ENDING.wait();
             ENDING.wait();
         }
     }
-    static THREADING: OnceLock<Option<Threading>> = OnceLock::new();
-    let threading = THREADING.get_or_init(|| {
+    static THREADING: Mutex<Option<Threading>> = Mutex::new(None);
+    let mut threading = THREADING.lock().unwrap_or_else(PoisonError::into_inner);
+    if threading.is_none() {
         let (report, reported) = mpsc::channel();
         let own = move || {
             let universe = mpi::initialize_with_threading(Threading::Multiple);
@@ -55,13 +66,13 @@ fn initialize() -> Result<()> {
                 ENDING.wait();
             }
         };
-        thread::Builder::new().name("fencework-mpi".into()).spawn(own).ok()?;
-        reported.recv().ok()
-    });
-    match threading {
-        _ if IS_BROKEN.load(Ordering::Relaxed) => {
-            Err(Error::Unsupported("MPI cannot go on after a failure; restart the job".into()))
-        }
+        thread::Builder::new()
+            .name("fencework-mpi".into())
+            .spawn(own)
+            .map_err(|why| Error::Unavailable(format!("cannot start a thread for MPI: {why}")))?;
+        *threading = reported.recv().ok();
+    }
+    match *threading {
         Some(Threading::Multiple) => Ok(()),
         _ => Err(Error::Unavailable("MPI must run with MPI_THREAD_MULTIPLE".into())),
     }
@@ -82,7 +93,14 @@ pub struct Mpi {
     communicator: MPI_Comm,
     rank: usize,
     size: usize,
+    number: u64,
+    /// Of all its messages. MPI may reuse a communicator's context while a stray message is on its way to it.
+    tag: c_int,
     requests: Vec<MPI_Request>,
+    /// By peer: the target and the size of each receive whose message has not been seen yet.
+    unposted: BTreeMap<usize, VecDeque<(u64, u64)>>,
+    /// Reductions and broadcasts that wait for the barrier among the `requests`.
+    blocking: Vec<Call>,
     scratch: Vec<u8>,
     /// Copies of the messages under way, with where each receive is to land. MPI cannot take one
     /// back, so it is never given memory that an abort would release.
@@ -96,7 +114,10 @@ unsafe impl Send for Mpi {}
 impl Mpi {
     /// Blocks until all `members`, which are ranks of the job, have called it with the same `tag`.
     pub fn connect(members: &[usize], job_size: usize, tag: u16) -> Result<Self> {
+        let number = NUMBERED.fetch_add(1, Ordering::Relaxed) + 1;
         initialize()?;
+        // Every MPI has tags of 15 bits.
+        let tag = c_int::from(tag >> 1);
         let members = Vec::from_iter(members.iter().map(|&member| member as c_int));
         // SAFETY: MPI has started, and each handle is made before it is used.
         unsafe {
@@ -112,87 +133,156 @@ impl Mpi {
             }
             call!(MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut world))?;
             call!(MPI_Group_incl(world, members.len() as c_int, members.as_ptr(), &mut group))?;
-            call!(MPI_Comm_create_group(
-                ffi::RSMPI_COMM_WORLD,
-                group,
-                c_int::from(tag >> 1),
-                &mut communicator
-            ))?;
+            call!(MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, &mut communicator))?;
             call!(MPI_Group_free(&mut group)).and(call!(MPI_Group_free(&mut world)))?;
             call!(MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
             call!(MPI_Comm_rank(communicator, &mut rank))?;
-            let (requests, scratch) = (Vec::new(), Vec::new());
+            if members.len() == job_size {
+                CONNECTED_BY_ALL.fetch_max(number, Ordering::Relaxed);
+            }
             Ok(Self {
                 communicator,
                 rank: rank as usize,
                 size: members.len(),
-                requests,
-                scratch,
+                number,
+                tag,
+                requests: Vec::new(),
+                unposted: BTreeMap::new(),
+                blocking: Vec::new(),
+                scratch: Vec::new(),
                 staged: Vec::new(),
                 is_closed: false,
             })
         }
     }
 
-    /// A reduction or a broadcast blocks, which is faster, since every rank is known to have come.
-    ///
     /// # Safety
     /// As for [`Communicator::start`].
-    unsafe fn call(&mut self, verb: Verb, ends: Ends, bytes: u64) -> Result<()> {
-        let (Self { communicator, rank, .. }, count) = (&*self, bytes as c_int);
-        let (communicator, send, receive) =
-            (*communicator, ends.send as *const c_void, ends.receive as *mut c_void);
-        // SAFETY: the caller vouches for the memory.
+    unsafe fn send(&mut self, peer: usize, source: u64, bytes: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, and the copy is kept until the request has ended.
         unsafe {
-            let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
-            match verb {
-                Verb::AllReduce(how) => self.reduce(how, None, ends, bytes)?,
-                Verb::Reduce(how, root) => self.reduce(how, Some(root), ends, bytes)?,
-                Verb::Broadcast(root) => {
-                    if root == *rank && ends.send != ends.receive {
-                        ptr::copy_nonoverlapping(send, receive, bytes as usize);
-                    }
-                    call!(MPI_Bcast(receive, count, byte, root as c_int, communicator))?;
-                }
-                Verb::Send(peer) => {
-                    let staged =
-                        std::slice::from_raw_parts(send.cast::<u8>(), bytes as usize).to_vec();
-                    let source = staged.as_ptr().cast();
-                    self.staged.push((staged, None));
-                    call!(MPI_Isend(
-                        source,
-                        count,
-                        byte,
-                        peer as c_int,
-                        0,
-                        communicator,
-                        &mut request
-                    ))?
-                }
-                Verb::Receive(peer) => {
-                    let mut target = receive;
-                    if !self.scratch.as_ptr_range().contains(&receive.cast_const().cast()) {
-                        let mut staged = vec![0u8; bytes as usize];
-                        target = staged.as_mut_ptr().cast();
-                        self.staged.push((staged, Some(ends.receive)));
-                    }
-                    call!(MPI_Irecv(
-                        target,
-                        count,
-                        byte,
-                        peer as c_int,
-                        0,
-                        communicator,
-                        &mut request
-                    ))?
-                }
-                Verb::AllGather | Verb::ReduceScatter(_) => {
-                    unreachable!("it says that it has no shares")
-                }
-            }
+            let staged = std::slice::from_raw_parts(source as *const u8, bytes as usize).to_vec();
+            let copy = staged.as_ptr().cast();
+            self.staged.push((staged, None));
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            call!(MPI_Isend(
+                copy,
+                bytes as c_int,
+                ffi::RSMPI_UINT8_T,
+                peer as c_int,
+                self.tag,
+                self.communicator,
+                &mut request
+            ))?;
             self.requests.push(request);
         }
         Ok(())
+    }
+
+    /// The size of the next message from `peer`, if that has begun to come.
+    fn probe(&self, peer: usize) -> Result<Option<u64>> {
+        let mut status = MaybeUninit::uninit();
+        let mut has_come = 0;
+        let mut bytes = 0;
+        // SAFETY: the first call fills the status if it finds a message.
+        unsafe {
+            call!(MPI_Iprobe(
+                peer as c_int,
+                self.tag,
+                self.communicator,
+                &mut has_come,
+                status.as_mut_ptr()
+            ))?;
+            if has_come == 0 {
+                return Ok(None);
+            }
+            call!(MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut bytes))?;
+        }
+        Ok(Some(bytes as u64))
+    }
+
+    /// Posts each receive whose message has come and has the right size. Open MPI writes all of a message
+    /// that is too long, past the end of its receive, so none is posted before its message has been measured.
+    fn post_receives(&mut self) -> Result<()> {
+        for (peer, mut receives) in std::mem::take(&mut self.unposted) {
+            while let Some(&(target, bytes)) = receives.front()
+                && self.probe(peer)? == Some(bytes)
+            {
+                self.receive(peer, target, bytes)?;
+                receives.pop_front();
+            }
+            if !receives.is_empty() {
+                self.unposted.insert(peer, receives);
+            }
+        }
+        Ok(())
+    }
+
+    /// The next message from `peer` has this size.
+    fn receive(&mut self, peer: usize, target: u64, bytes: u64) -> Result<()> {
+        let mut landing = target as *mut u8;
+        if !self.scratch.as_ptr_range().contains(&landing.cast_const()) {
+            let mut staged = vec![0u8; bytes as usize];
+            landing = staged.as_mut_ptr();
+            self.staged.push((staged, Some(target)));
+        }
+        // SAFETY: the memory is ours, is as long as the message, and is kept until the request has ended.
+        unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            call!(MPI_Irecv(
+                landing.cast(),
+                bytes as c_int,
+                ffi::RSMPI_UINT8_T,
+                peer as c_int,
+                self.tag,
+                self.communicator,
+                &mut request
+            ))?;
+            self.requests.push(request);
+        }
+        Ok(())
+    }
+
+    /// Reductions and broadcasts block, which is faster and needs no copy. Nothing can stop such a call, so
+    /// they wait for a barrier, which a rank that has given up never joins.
+    fn put_off(&mut self, call: Call) -> Result<()> {
+        if self.blocking.is_empty() {
+            // SAFETY: the communicator is ours.
+            unsafe {
+                let mut request = ffi::RSMPI_REQUEST_NULL;
+                call!(MPI_Ibarrier(self.communicator, &mut request))?;
+                self.requests.push(request);
+            }
+        }
+        self.blocking.push(call);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Communicator::start`].
+    unsafe fn call_and_wait(&self, Call { verb, ends, bytes }: Call) -> Result<()> {
+        let target = ends.receive as *mut u8;
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            match verb {
+                Verb::AllReduce(how) => self.reduce(how, None, ends, bytes),
+                Verb::Reduce(how, root) => self.reduce(how, Some(root), ends, bytes),
+                Verb::Broadcast(root) => {
+                    if root == self.rank && ends.send != ends.receive {
+                        ptr::copy_nonoverlapping(ends.send as *const u8, target, bytes as usize);
+                    }
+                    let byte = ffi::RSMPI_UINT8_T;
+                    call!(MPI_Bcast(
+                        target.cast(),
+                        bytes as c_int,
+                        byte,
+                        root as c_int,
+                        self.communicator
+                    ))
+                }
+                _ => unreachable!("it says that it has no shares, and messages do not block"),
+            }
+        }
     }
 }
 
@@ -287,12 +377,18 @@ impl Mpi {
 
 impl Communicator for Mpi {
     unsafe fn start(&mut self, calls: &[(usize, Call)]) -> Result<()> {
-        initialize()?;
         for &(_, Call { verb, ends, bytes }) in calls {
             for at in (0..bytes).step_by(PIECE_BYTES as usize) {
                 let ends = Ends { send: ends.send + at, receive: ends.receive + at };
-                // SAFETY: the same contract.
-                unsafe { self.call(verb, ends, PIECE_BYTES.min(bytes - at)) }?;
+                let bytes = PIECE_BYTES.min(bytes - at);
+                match verb {
+                    // SAFETY: the same contract.
+                    Verb::Send(peer) => unsafe { self.send(peer, ends.send, bytes) }?,
+                    Verb::Receive(peer) => {
+                        self.unposted.entry(peer).or_default().push_back((ends.receive, bytes));
+                    }
+                    _ => self.put_off(Call { verb, ends, bytes })?,
+                }
             }
         }
         Ok(())
@@ -303,7 +399,7 @@ impl Communicator for Mpi {
     }
 
     fn is_done(&mut self) -> Result<bool> {
-        initialize()?;
+        self.post_receives()?;
         let mut is_done = 0;
         // SAFETY: the requests are ours.
         unsafe {
@@ -314,16 +410,21 @@ impl Communicator for Mpi {
                 ffi::RSMPI_STATUSES_IGNORE
             ))
         }?;
-        if is_done != 0 {
-            self.requests.clear();
-            for (staged, target) in self.staged.drain(..) {
+        if is_done == 0 || !self.unposted.is_empty() {
+            return Ok(false);
+        }
+        self.requests.clear();
+        for (staged, target) in self.staged.drain(..) {
+            if let Some(at) = target {
                 // SAFETY: the memory is still the call's own.
-                target.inspect(|&at| unsafe {
-                    ptr::copy_nonoverlapping(staged.as_ptr(), at as *mut u8, staged.len())
-                });
+                unsafe { ptr::copy_nonoverlapping(staged.as_ptr(), at as *mut u8, staged.len()) };
             }
         }
-        Ok(is_done != 0)
+        for call in std::mem::take(&mut self.blocking) {
+            // SAFETY: as above.
+            unsafe { self.call_and_wait(call) }?;
+        }
+        Ok(true)
     }
 
     fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
@@ -337,16 +438,25 @@ impl Communicator for Mpi {
 
     fn close(mut self: Box<Self>) {
         // SAFETY: it is ours, and has no call under way.
-        self.is_closed = initialize()
-            .and_then(|()| unsafe { call!(MPI_Comm_free(&mut self.communicator)) })
-            .is_ok();
+        self.is_closed = unsafe { call!(MPI_Comm_free(&mut self.communicator)) }.is_ok();
     }
 }
 
+/// MPI cannot take a call back, so the communicator is left as it is, with any memory that a call may touch.
 impl Drop for Mpi {
     fn drop(&mut self) {
-        if !self.is_closed {
-            give_up();
+        if self.is_closed {
+            return;
+        }
+        GIVEN_UP.fetch_max(self.number, Ordering::Relaxed);
+        let start = Instant::now();
+        while !self.blocking.is_empty()
+            && start.elapsed() < PARTING_TIME
+            && self.is_done() == Ok(false)
+        {
+            thread::yield_now();
+        }
+        if !self.requests.is_empty() {
             std::mem::forget((std::mem::take(&mut self.scratch), std::mem::take(&mut self.staged)));
         }
     }

@@ -1,7 +1,8 @@
 //! What carries NCCL's bytes here: files in a folder, so that it works across processes.
 //!
 //! A send ends only once its receive has taken the file. A file's name holds all that the two must
-//! agree on, so calls that differ never meet, and hang as they may on real GPUs.
+//! agree on, so calls that differ never meet, and hang as they may on real GPUs. The exception is a
+//! message to oneself, which NCCL copies by the sender's size, however short its receive is.
 
 use std::collections::HashMap;
 use std::fs;
@@ -71,7 +72,8 @@ impl Wire {
         let mut file = |from, to, is_send: bool| {
             let key = (tag.is_some(), if is_send { to } else { from }, is_send);
             let number = *self.counts.entry(key).and_modify(|count| *count += 1).or_default();
-            self.folder.join(format!("{from}.{to}.{number}.{tag:?}.{}", call.bytes))
+            let bytes = if tag.is_none() && from == to { 0 } else { call.bytes };
+            self.folder.join(format!("{from}.{to}.{number}.{tag:?}.{bytes}"))
         };
         let sends = Vec::from_iter(targets.map(|to| file(rank, to, true)));
         let receives = sources.map(|from| (file(from, rank, false), None)).collect();
