@@ -2,12 +2,21 @@
 
 use std::fmt::Debug;
 
-use fencework::{Buffer, Element, Group, Message, Reducible, Reduction, Result, View, bf16, f16};
+use fencework::{
+    Buffer, Element, Fence, Group, Message, Reducible, Reduction, Result, Runtime, View, bf16, f16,
+};
 
 use crate::{assert_fails, kernels};
 
 fn get<T: Element>(view: &View<T>) -> Result<Vec<T>> {
     view.read()?.wait()
+}
+
+/// The sum of each rank's `term`.
+pub fn sum_of(group: &Group, term: u64) -> Result<u64> {
+    let mut data = group.device().full(term, 1)?;
+    group.all_reduce(&mut data, Reduction::Sum)?;
+    Ok(get(&data)?[0])
 }
 
 /// Each collective, in place and not, on a range of `len` elements, against a serial reference.
@@ -132,6 +141,81 @@ pub fn disagreements(group: &Group) -> Result<()> {
     group.all_reduce(&mut input, Reduction::Sum)?;
     assert!(get(&input).is_err_and(|error| error.to_string().contains("planted")));
     every_collective(group, 5)
+}
+
+/// A rank sends itself more than it receives, and then less, and then sends with no receive. Nothing around
+/// the receive is written, and the group goes on working.
+pub fn messages_to_oneself(group: &Group) -> Result<()> {
+    let device = group.device();
+    let rank = group.rank();
+    let source = device.full(1u64, 1024)?;
+    for sent in [1024, 1] {
+        let mut target = device.full(7u64, 1024)?;
+        let fence = group.exchange([
+            Message::send(&source.slice(..sent)?, rank),
+            Message::receive(&mut target.slice_mut(..2)?, rank),
+        ])?;
+        assert_fails!(fence.wait(), RankMismatch, "count");
+        assert_eq!(get(&target.slice(2..)?)?, [7; 1022]);
+    }
+    assert_fails!(group.send(&source, rank)?.wait(), RankMismatch, "to itself");
+    let mut target = device.alloc::<u64>(1024)?;
+    group.exchange([Message::receive(&mut target, rank), Message::send(&source, rank)])?;
+    assert_eq!(get(&target)?, [1; 1024]);
+    Ok(())
+}
+
+/// On two ranks, a call of `ranks` leaves something unanswered, and the next does the same thing properly.
+/// With `has_subgroups` that is a message and a subgroup too, and otherwise only a collective.
+pub fn leftovers(runtime: &Runtime, has_subgroups: bool) -> Result<()> {
+    type Operation = fn(&Group, &mut View<u64>) -> Result<Fence>;
+    let operations: [(Operation, u64); 3] = [
+        (|world, data| world.all_reduce(data, Reduction::Sum), 2),
+        (|world, data| world.subgroup(&[0, 1])?.all_reduce(data, Reduction::Sum), 2),
+        (
+            |world, data| match world.rank() {
+                0 => world.send(data, 1),
+                _ => world.receive(data, 0),
+            },
+            1,
+        ),
+    ];
+    for &(operation, expected) in &operations[..if has_subgroups { 3 } else { 1 }] {
+        let left = runtime.ranks(|world| {
+            let mut data = world.device().full(100, 1 << 14)?;
+            (world.rank() == 0).then(|| operation(&world, &mut data)).transpose()
+        })?;
+        runtime.ranks(|world| {
+            let mut data = world.device().full(1, 1 << 14)?;
+            operation(&world, &mut data)?.wait()?;
+            assert!(get(&data)? == [expected; 1 << 14]);
+            Ok(())
+        })?;
+        for fence in left.into_iter().flatten() {
+            assert_fails!(fence.wait(), Aborted, "aborted, since");
+        }
+    }
+    Ok(())
+}
+
+/// A device of this capacity has room for one large buffer, and not for two.
+pub const FULL_CAPACITY: u64 = 6 << 20;
+const LARGE_LEN: usize = 1 << 20;
+
+/// All-reduces a new large buffer.
+pub fn reduce_large(group: &Group) -> Result<Fence> {
+    group.all_reduce(&mut group.device().full(1u32, LARGE_LEN)?, Reduction::Sum)
+}
+
+/// Sends rank 1 a large buffer and drops it. On a full device, the all-reduce that follows needs its memory.
+pub fn send_and_reduce_in_its_memory(group: &Group) -> Result<Fence> {
+    group.send(&group.device().full(1u32, LARGE_LEN)?, 1)?;
+    reduce_large(group)
+}
+
+/// Receives that buffer from rank 0.
+pub fn receive_large(group: &Group) -> Result<Fence> {
+    group.receive(&mut group.device().alloc::<u32>(LARGE_LEN)?, 0)
 }
 
 /// One forward, one backward, through the ranks of `stages`. Returns the sum of the gradients that

@@ -1,23 +1,27 @@
 //! Where the ranks of one process meet for their collectives, one at a time.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use fencework_devices::collective::{Ends, Spec};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::agreement::{disagreement, fields, list, name_of};
-use crate::timeline::{TimelineRef, TimelineSource};
+use super::endings::Endings;
+use super::team::has_left;
+use crate::home::Home;
+use crate::timeline::Timeline;
 use crate::{Error, Result};
 
 pub(super) type AllEnds = SmallVec<Ends, 8>;
 
 pub(super) struct Hall {
     /// Each reaches a collective's number: once no rank's part in it waits for a signal or a call,
-    /// once all have arrived, and once it has ended. The last has its failure.
-    pub matched: TimelineRef,
-    pub opened: TimelineRef,
-    pub ended: TimelineRef,
+    /// once all have arrived, and once it has ended.
+    pub matched: Arc<Timeline>,
+    pub opened: Arc<Timeline>,
+    pub ended: Endings,
     /// How many ranks have submitted each collective after the last that is matched.
     submitted: Mutex<VecDeque<usize>>,
     meeting: Mutex<Meeting>,
@@ -33,19 +37,21 @@ struct Meeting {
     /// The shares of its work that have yet to be done.
     unfinished: usize,
     aborted: Option<Error>,
+    /// Of the ranks that have left, the one that made the fewest collectives: that number, and the rank.
+    departed: Option<(u64, usize)>,
 }
 
 impl Hall {
-    pub fn new(size: usize, timelines: &TimelineSource) -> Self {
+    pub fn new(size: usize, home: &Arc<Home>) -> Self {
         let meeting = Mutex::new(Meeting {
             specs: vec![None; size],
             ends: smallvec::from_elem(Ends::default(), size),
             ..Meeting::default()
         });
         Self {
-            matched: timelines.make(),
-            opened: timelines.make(),
-            ended: timelines.make(),
+            matched: Arc::new(Timeline::new(home)),
+            opened: Arc::new(Timeline::new(home)),
+            ended: Endings::new(home),
             submitted: Mutex::default(),
             meeting,
             size,
@@ -104,6 +110,7 @@ impl Hall {
         }
         (meeting.specs[rank], meeting.arrived) = (Some(*spec), meeting.arrived + 1);
         if meeting.arrived < self.size {
+            self.abort_if_deserted(meeting, name);
             return None;
         }
         if self.matched.completed.get() < number {
@@ -129,7 +136,7 @@ impl Hall {
     #[inline]
     pub fn ends_of(&self, number: u64) -> Option<AllEnds> {
         let meeting = self.meeting.lock();
-        (self.ended.completed.get() < number).then(|| meeting.ends.clone())
+        (self.ended.last() < number).then(|| meeting.ends.clone())
     }
 
     #[inline]
@@ -148,10 +155,35 @@ impl Hall {
         meeting.specs.fill(None);
         meeting.arrived = 0;
         // Only a rank with a share watches `opened`, and if it has not moved, that share has failed.
-        let failure =
-            meeting.failure.take().inspect(|cause| self.ended.fail(number, number, cause.clone()));
-        self.ended.completed.advance(number);
-        failure.inspect(|_| self.opened.completed.advance(number));
+        let failure = meeting.failure.take();
+        let has_failed = failure.is_some();
+        self.ended.end(number, failure);
+        if has_failed {
+            self.opened.completed.advance(number);
+        }
+    }
+
+    /// `rank` will make no collective after its `last`.
+    pub fn depart(&self, rank: usize, last: u64, name: &str) {
+        let meeting = &mut *self.meeting.lock();
+        if meeting.departed.is_none_or(|(fewest, _)| last < fewest) {
+            meeting.departed = Some((last, rank));
+        }
+        self.abort_if_deserted(meeting, name);
+    }
+
+    /// Fails this collective and all later ones, if a rank waits in it for one that has left.
+    #[inline]
+    fn abort_if_deserted(&self, meeting: &mut Meeting, name: &str) {
+        let Some((last, rank)) = meeting.departed else { return };
+        if meeting.aborted.is_none()
+            && self.ended.last() >= last
+            && let Some(spec) = meeting.specs.iter().flatten().next()
+        {
+            let what = format!("reaching collective {}, `{}`", last + 1, name_of(spec.kind));
+            meeting.aborted = Some(has_left(rank, name, &what));
+            self.close(meeting);
+        }
     }
 
     /// One that is under way ends first, since it is using the ranks' memory.
@@ -166,12 +198,17 @@ impl Hall {
     #[inline]
     fn close(&self, meeting: &Meeting) {
         if let Some(cause) = meeting.aborted.as_ref().filter(|_| meeting.unfinished == 0) {
-            self.ended.fail(self.ended.completed.get() + 1, u64::MAX, cause.clone());
             self.match_through(&mut self.submitted.lock(), u64::MAX);
-            [self.ended, self.opened]
-                .iter()
-                .for_each(|timeline| timeline.completed.advance(u64::MAX));
+            self.ended.fail_the_rest(cause);
+            self.opened.completed.advance(u64::MAX);
         }
+    }
+
+    /// The ranks that have yet to arrive at the next collective. After an abort, none has to.
+    pub fn absent(&self) -> Vec<usize> {
+        let meeting = self.meeting.lock();
+        let is_absent = |&rank: &usize| meeting.aborted.is_none() && meeting.specs[rank].is_none();
+        (0..self.size).filter(is_absent).collect()
     }
 
     /// The ranks that have yet to arrive, if others have, and what those are waiting for.
@@ -184,7 +221,7 @@ impl Hall {
             .next()
             .filter(|_| meeting.arrived < self.size && meeting.aborted.is_none())?;
         let (number, missing) = (
-            self.ended.completed.get() + 1,
+            self.ended.last() + 1,
             Vec::from_iter((0..self.size).filter(|&rank| meeting.specs[rank].is_none())),
         );
         let why = match self.matched.completed.get() < number {

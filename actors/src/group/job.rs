@@ -8,6 +8,7 @@ use std::{env, fmt};
 use fencework_devices::cuda::nccl::{self, Id, Nccl};
 use fencework_topology::Space;
 
+use super::launcher::{self, Launcher, Place};
 use super::rendezvous::{self, Board, Rendezvous, fixed_hash};
 use super::roll::Roll;
 use super::worker::Connect;
@@ -15,28 +16,6 @@ use crate::{BoxError, Error, ErrorKind, Result};
 
 /// Names a folder that all processes share.
 const FOLDER_VARIABLE: &str = "FENCEWORK_RENDEZVOUS";
-
-/// A launcher's name, a variable that only it sets, and those for the rank, the size and the local rank.
-/// One may run inside another, so the inner ones come first.
-const LAUNCHERS: [(&str, &str, [&str; 3]); 5] = [
-    ("torchrun", "TORCHELASTIC_RUN_ID", ["RANK", "WORLD_SIZE", "LOCAL_RANK"]),
-    (
-        "mpirun",
-        "OMPI_COMM_WORLD_SIZE",
-        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ),
-    ("mpiexec", "MPI_LOCALRANKID", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"]),
-    ("a launcher", "LOCAL_RANK", ["RANK", "WORLD_SIZE", "LOCAL_RANK"]),
-    ("srun", "SLURM_STEP_NUM_TASKS", ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"]),
-];
-/// What tells a launcher's job from others that share its folder or its store. Each is the same on
-/// all nodes, which neither an outer launcher's variables nor torchrun's count of restarts are.
-const IDENTITY: [(&str, &str); 4] = [
-    ("torchrun", "TORCHELASTIC_RUN_ID"),
-    ("mpirun", "PMIX_NAMESPACE"),
-    ("srun", "SLURM_JOB_ID"),
-    ("srun", "SLURM_STEP_ID"),
-];
 
 type Function = dyn Fn(&str, Option<&[u8]>) -> Result<Vec<u8>, BoxError> + Send + Sync;
 
@@ -47,20 +26,20 @@ enum Way {
     Mpi,
     /// The program's own `ncclComm_t`.
     Nccl(usize),
-    /// With the launcher's name.
-    None(&'static str),
+    None(Launcher),
 }
 
 /// This process's place among several that each have one device.
 ///
-/// [`Runtime::from_env`](crate::Runtime::from_env) finds it under `torchrun`, `mpirun` and `srun`. With
-/// any other launcher, make one and pass it to [`Builder::join`](crate::Builder::join). For each group,
+/// [`Runtime::from_env`](crate::Runtime::from_env) finds it under `torchrun`, `mpirun`, `srun` and other common
+/// launchers. With your own, make one and pass it to [`Builder::join`](crate::Builder::join). For each group,
 /// its first rank has 128 bytes that the others need, and a job has a way to pass those on.
 #[derive(Clone)]
 pub struct Job {
     pub(crate) rank: usize,
     pub(crate) size: usize,
-    pub(crate) local_rank: usize,
+    /// Some launchers do not say.
+    local_rank: Option<usize>,
     way: Way,
     identity: String,
 }
@@ -72,7 +51,7 @@ impl Job {
         Self {
             rank,
             size,
-            local_rank: rank,
+            local_rank: Some(rank),
             way: Way::Board(Board::Folder(folder.into())),
             identity: String::new(),
         }
@@ -106,7 +85,7 @@ impl Job {
     /// That is its rank by default, which is right on one machine.
     #[must_use]
     pub fn local_rank(self, local_rank: usize) -> Self {
-        Self { local_rank, ..self }
+        Self { local_rank: Some(local_rank), ..self }
     }
 
     pub(super) fn has_one_communicator(&self) -> bool {
@@ -116,26 +95,13 @@ impl Job {
     /// The job that a launcher has started this process in, if that has other processes.
     ///
     /// # Errors
-    /// [`InvalidUse`](ErrorKind::InvalidUse) if the launcher's variables are missing or make no sense.
+    /// [`InvalidUse`](ErrorKind::InvalidUse) if the launcher's variables make no sense, or mark this process
+    /// as one of several and do not give its rank and their number.
     pub fn from_env() -> Result<Option<Self>> {
         let get = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
-        let Some((launcher, _, names)) =
-            LAUNCHERS.into_iter().find(|(_, sign, names)| get(sign).and(get(names[0])).is_some())
-        else {
+        let Some(Place { launcher, rank, size, local_rank }) = launcher::place()? else {
             return Ok(None);
         };
-        let [rank, size, local_rank] = names.map(|name| {
-            let why = || {
-                Error::new(
-                    ErrorKind::InvalidUse,
-                    format_args!(
-                        "under {launcher}, {name} must be a number, and is {:?}",
-                        get(name).unwrap_or_default()
-                    ),
-                )
-            };
-            get(name).and_then(|value| value.trim().parse().ok()).ok_or_else(why)
-        });
         let store = get("MASTER_ADDR").zip(get("MASTER_PORT").and_then(|port| port.parse().ok()));
         let way = match (
             get(FOLDER_VARIABLE),
@@ -143,17 +109,10 @@ impl Job {
         ) {
             (Some(folder), _) => Way::Board(Board::Folder(folder.into())),
             (_, Some((host, port))) => Way::Board(Board::Store(host, port)),
-            _ if Self::is_mpi(launcher) && cfg!(feature = "mpi") => Way::Mpi,
+            _ if launcher.starts_mpi && cfg!(feature = "mpi") => Way::Mpi,
             _ => Way::None(launcher),
         };
-        let own = IDENTITY.into_iter().filter(|&(whose, _)| whose == launcher);
-        let identity = Vec::from_iter(own.filter_map(|(_, name)| get(name))).join("-");
-        Ok(Some(Self { rank: rank?, size: size?, local_rank: local_rank?, way, identity })
-            .filter(|job| job.size != 1))
-    }
-
-    fn is_mpi(launcher: &str) -> bool {
-        ["mpirun", "mpiexec", "srun"].contains(&launcher)
+        Ok(Some(Self { rank, size, local_rank, way, identity: launcher.identity() }))
     }
 
     /// This process's number, from zero.
@@ -187,10 +146,7 @@ impl Job {
         let (job, members, key) =
             (self.clone(), members.to_vec(), format!("{}-{key}", self.identity));
         let Space::Gpu(gpu) = space else {
-            let is_mpi = cfg!(feature = "mpi")
-                && LAUNCHERS
-                    .iter()
-                    .any(|(name, sign, _)| Self::is_mpi(name) && env::var_os(sign).is_some());
+            let is_mpi = cfg!(feature = "mpi") && launcher::can_start_mpi();
             if !is_mpi || matches!(self.way, Way::Board(Board::Store(..))) {
                 let why = "host devices in several processes need MPI: build with fencework's feature `mpi` and start with mpirun, or run one process with several host devices";
                 return Err(Error::new(ErrorKind::Unsupported, why));
@@ -210,13 +166,11 @@ impl Job {
             }));
         }
         if let Way::None(launcher) = self.way {
-            let or = if Self::is_mpi(launcher) {
-                ", or build with fencework's feature `mpi`"
-            } else {
-                ""
-            };
+            let or =
+                if launcher.starts_mpi { ", or build with fencework's feature `mpi`" } else { "" };
             let why = format!(
-                "under {launcher}, the processes have no way to find each other: set {FOLDER_VARIABLE} to a folder that all share{or}"
+                "under {}, the processes have no way to find each other: set {FOLDER_VARIABLE} to a folder that all share{or}",
+                launcher.name
             );
             return Err(Error::new(ErrorKind::Unsupported, why));
         }
@@ -262,17 +216,25 @@ impl Job {
     /// The ordinal of this process's GPU, among so many that it can see.
     pub(crate) fn gpu_among(&self, visible: usize) -> Result<usize> {
         // A launcher that binds GPUs to tasks shows each just its own.
-        if self.local_rank >= visible
-            && visible > 1
-            && env::var_os(super::registry::SHARING_VARIABLE).is_none()
-        {
-            let why = format!(
-                "this is process {} of its machine, which has {visible} GPUs; start one process for each GPU",
-                self.local_rank
-            );
-            return Err(Error::new(ErrorKind::InvalidUse, why));
+        if visible == 1 {
+            return Ok(0);
         }
-        Ok(self.local_rank % visible)
+        let why = match self.local_rank {
+            None => format!(
+                "this is rank {} of {}, and its launcher does not say which of its machine's {visible} GPUs it is to use; set LOCAL_RANK, or start one process for each GPU with torchrun, or show each only its own",
+                self.rank, self.size
+            ),
+            Some(local_rank)
+                if local_rank >= visible
+                    && env::var_os(super::registry::SHARING_VARIABLE).is_none() =>
+            {
+                format!(
+                    "this is process {local_rank} of its machine, which has {visible} GPUs; start one process for each GPU"
+                )
+            }
+            Some(local_rank) => return Ok(local_rank % visible),
+        };
+        Err(Error::new(ErrorKind::InvalidUse, why))
     }
 }
 

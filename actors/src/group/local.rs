@@ -27,6 +27,11 @@ pub(super) enum Engine {
 }
 
 impl Engine {
+    /// Whether its communicator has been given up, so that no further group can use it.
+    pub fn is_aborted(&self) -> bool {
+        matches!(self, Self::Nccl(worker) if worker.is_aborted())
+    }
+
     /// How many of `size` ranks, from the first on, have their actors do a share of the work.
     #[inline]
     pub fn sharers(&self, spec: &Spec, size: usize) -> usize {

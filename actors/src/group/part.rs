@@ -8,7 +8,7 @@ use std::sync::Arc;
 use fencework_devices::collective::{Ends, Spec};
 
 use super::team::Team;
-use crate::timeline::Point;
+use crate::timeline::{Point, TimelineRef};
 use crate::work::{Addresses, Issue, Progress, Work};
 use crate::{Error, Result};
 
@@ -17,6 +17,10 @@ use crate::{Error, Result};
 pub(super) enum Channel {
     Collectives,
     Messages,
+}
+
+impl Channel {
+    pub const ALL: [Self; 2] = [Self::Collectives, Self::Messages];
 }
 
 #[derive(Clone, Copy)]
@@ -54,6 +58,8 @@ pub(super) struct Part {
     team: Arc<Team>,
     rank: usize,
     number: u64,
+    /// See [`Team::earlier_calls`], as it was when the part was submitted.
+    earlier_calls: u64,
     posting: Posting,
     phase: Phase,
 }
@@ -61,7 +67,8 @@ pub(super) struct Part {
 impl Part {
     #[inline]
     pub fn new(team: Arc<Team>, rank: usize, number: u64, posting: Posting) -> Self {
-        Self { team, rank, number, posting, phase: Phase::Coming }
+        let earlier_calls = team.earlier_calls();
+        Self { team, rank, number, earlier_calls, posting, phase: Phase::Coming }
     }
 
     /// The outcome, once there is one.
@@ -75,6 +82,7 @@ impl Part {
                     team.arrive(
                         rank,
                         number,
+                        self.earlier_calls,
                         spec,
                         arguments.map(|arguments| ends(arguments, *offsets)),
                     );
@@ -93,15 +101,18 @@ impl Part {
             self.phase = Phase::Waiting;
         }
         let end = self.point();
-        end.is_complete().then(|| end.timeline.failure(number, number).map_or(Ok(()), Err))
+        let endings = team.ended(rank, self.posting.channel());
+        end.is_complete().then(|| endings.failure(number).map_or(Ok(()), Err))
     }
 
     #[inline]
     fn point(&self) -> Point {
         let timeline = match self.phase {
             Phase::BeforeShare => self.team.opened(),
-            _ => self.team.ended(self.rank, self.posting.channel()),
+            _ => &self.team.ended(self.rank, self.posting.channel()).timeline,
         };
+        // SAFETY: the part keeps its team, and a lane keeps an awaited point only while the part is its head.
+        let timeline = unsafe { TimelineRef::new(timeline) };
         Point { timeline, value: self.number }
     }
 }

@@ -1,14 +1,17 @@
 //! Where the sends and receives of one process's ranks are matched.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use fencework_devices::collective::{Ends, Spec};
 use parking_lot::Mutex;
 
-use super::agreement::{disagreement, fields, list};
+use super::agreement::{Fields, disagreement, fields, list};
+use super::endings::Endings;
 use super::part::Item;
-use crate::timeline::{TimelineRef, TimelineSource};
-use crate::{Error, Result};
+use super::team::has_left;
+use crate::home::Home;
+use crate::{Error, ErrorKind, Result};
 
 /// A send and its receive.
 pub(super) struct Pair {
@@ -19,8 +22,8 @@ pub(super) struct Pair {
 }
 
 pub(super) struct Post {
-    /// By rank: each reaches an exchange's number when that has ended, and has its failure.
-    pub ended: Vec<TimelineRef>,
+    /// By rank.
+    pub ended: Vec<Endings>,
     state: Mutex<State>,
 }
 
@@ -30,7 +33,23 @@ struct State {
     lines: HashMap<(usize, usize), VecDeque<Half>>,
     /// By rank.
     exchanges: Vec<Exchange>,
+    /// For each rank that has left, the number of its last exchange.
+    departed: HashMap<usize, u64>,
     aborted: Option<Error>,
+}
+
+impl State {
+    /// Whether `rank` has left, and its last exchange has arrived, so that it will answer nothing further.
+    fn is_gone(&self, rank: usize) -> bool {
+        self.departed.get(&rank).is_some_and(|&last| self.exchanges[rank].number >= last)
+    }
+
+    /// Each rank that waits for a peer, and that peer.
+    fn unanswered(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.lines.iter().filter_map(|(&(from, to), line)| {
+            Some(if line.front()?.is_send { (from, to) } else { (to, from) })
+        })
+    }
 }
 
 struct Half {
@@ -47,10 +66,10 @@ struct Exchange {
 }
 
 impl Post {
-    pub fn new(size: usize, timelines: &TimelineSource) -> Self {
+    pub fn new(size: usize, home: &Arc<Home>) -> Self {
         let state =
             Mutex::new(State { exchanges: vec![Exchange::default(); size], ..State::default() });
-        Self { ended: (0..size).map(|_| timelines.make()).collect(), state }
+        Self { ended: (0..size).map(|_| Endings::new(home)).collect(), state }
     }
 
     /// Returns the pairs that are now whole. The caller has each carried, and then calls `finish`.
@@ -72,7 +91,7 @@ impl Post {
                 spec,
                 address: addresses.as_ref().map(|addresses| addresses[index]).map_err(Error::clone),
             };
-            let (from, to) = if is_send { (rank, peer) } else { (peer, rank) };
+            let (from, to) = line_of(rank, peer, is_send);
             state.exchanges[rank].unsettled += 1;
             let line = state.lines.entry((from, to)).or_default();
             let Some(other) = line
@@ -85,12 +104,8 @@ impl Post {
                 continue;
             };
             let (send, receive) = if is_send { (own, other) } else { (other, own) };
-            let mismatch = (send.spec != receive.spec).then(|| {
-                disagreement(
-                    format_args!("a message from rank {from} to rank {to} of {name}"),
-                    &[(from, fields(&send.spec)), (to, fields(&receive.spec))],
-                )
-            });
+            let mismatch = (send.spec != receive.spec)
+                .then(|| mismatch(name, (from, fields(&send.spec)), (to, fields(&receive.spec))));
             match (mismatch.flatten(), send.address, receive.address) {
                 (None, Ok(source), Ok(target)) => pairs.push(Pair {
                     from,
@@ -104,8 +119,56 @@ impl Post {
                 }
             }
         }
+        for &Item { peer, .. } in items {
+            if peer == rank {
+                self.fail_unanswered(state, rank, rank, || unpaired(rank, name));
+            } else if state.is_gone(peer) {
+                self.fail_unanswered(state, rank, peer, || deserted(peer, rank, name));
+            }
+        }
+        self.fail_waits_for_if_gone(state, rank, name);
         self.settle(state, rank, None);
         pairs
+    }
+
+    /// `rank` will make no exchange after its `last`.
+    pub fn depart(&self, rank: usize, last: u64, name: &str) {
+        let state = &mut *self.state.lock();
+        state.departed.insert(rank, last);
+        self.fail_waits_for_if_gone(state, rank, name);
+    }
+
+    fn fail_waits_for_if_gone(&self, state: &mut State, peer: usize, name: &str) {
+        if state.is_gone(peer) && !state.lines.is_empty() {
+            for rank in 0..self.ended.len() {
+                self.fail_unanswered(state, rank, peer, || deserted(peer, rank, name));
+            }
+        }
+    }
+
+    /// Fails the sends and receives of `rank` that wait for `peer`.
+    fn fail_unanswered(
+        &self,
+        state: &mut State,
+        rank: usize,
+        peer: usize,
+        cause: impl Fn() -> Error,
+    ) {
+        for is_send in [true, false] {
+            let Some(line) = state.lines.get_mut(&line_of(rank, peer, is_send)) else { continue };
+            if line.front().is_some_and(|half| half.is_send == is_send) {
+                for _ in std::mem::take(line) {
+                    self.settle(state, rank, Some(cause()));
+                }
+            }
+        }
+    }
+
+    /// The peers that the exchange of `rank` waits for, or `None` if its next has not arrived.
+    pub fn awaited_peers(&self, rank: usize) -> Option<Vec<usize>> {
+        let state = self.state.lock();
+        let own = state.unanswered().filter(|&(waiting, _)| waiting == rank);
+        (state.exchanges[rank].unsettled > 0).then(|| own.map(|(_, peer)| peer).collect())
     }
 
     pub fn finish(&self, pairs: &[Pair], outcome: Result<()>) {
@@ -121,12 +184,7 @@ impl Post {
         (exchange.failure, exchange.unsettled) =
             (exchange.failure.take().or(failure), exchange.unsettled - 1);
         if exchange.unsettled == 0 {
-            exchange
-                .failure
-                .take()
-                .into_iter()
-                .for_each(|cause| self.ended[rank].fail(exchange.number, exchange.number, cause));
-            self.ended[rank].completed.advance(exchange.number);
+            self.ended[rank].end(exchange.number, exchange.failure.take());
         }
     }
 
@@ -143,16 +201,40 @@ impl Post {
     /// Each rank whose partners have yet to arrive, one of those, and what it is waiting for.
     pub fn waiting(&self, name: &str) -> Vec<(usize, usize, String)> {
         let (state, mut peers) = (self.state.lock(), HashMap::<usize, Vec<usize>>::new());
-        for (&(from, to), half) in
-            state.lines.iter().filter_map(|(pair, line)| Some((pair, line.front()?)))
-        {
-            let (rank, peer) = if half.is_send { (from, to) } else { (to, from) };
+        for (rank, peer) in state.unanswered() {
             peers.entry(rank).or_default().push(peer);
         }
         Vec::from_iter(peers.into_iter().map(|(rank, peers)| {
             (rank, peers[0], unanswered(rank, state.exchanges[rank].number, peers, name))
         }))
     }
+}
+
+/// The sender and the receiver of a message between `rank` and `peer`.
+fn line_of(rank: usize, peer: usize, is_send: bool) -> (usize, usize) {
+    if is_send { (rank, peer) } else { (peer, rank) }
+}
+
+/// How a send differs from its receive, if it does. Each is given with its rank.
+pub(super) fn mismatch(
+    name: &str,
+    send: (usize, Fields),
+    receive: (usize, Fields),
+) -> Option<Error> {
+    let message = format!("a message from rank {} to rank {} of {name}", send.0, receive.0);
+    disagreement(message, &[send, receive])
+}
+
+/// A rank's exchanges run one after the other, so a later one could never answer such a message.
+pub(super) fn unpaired(rank: usize, name: &str) -> Error {
+    let why = format!(
+        "a message from rank {rank} of {name} to itself needs its send and its receive in one `exchange`"
+    );
+    Error::new(ErrorKind::RankMismatch, why)
+}
+
+fn deserted(peer: usize, rank: usize, name: &str) -> Error {
+    has_left(peer, name, &format!("answering a message of rank {rank}"))
 }
 
 pub(super) fn unanswered(

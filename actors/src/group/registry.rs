@@ -1,28 +1,34 @@
-//! A runtime's groups: forming them, their deadlines, and their end.
+//! A runtime's groups: forming them, finding them, and their end.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::panic::Location;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, OnceLock, Weak};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread::JoinHandle;
+use std::time::Duration;
 
 use fencework_devices::cuda;
 use fencework_devices::cuda::nccl::{self, Id, Nccl};
 use fencework_topology::Space;
 use parking_lot::Mutex;
 
+use super::Job;
 use super::agreement::list;
-use super::hall::Hall;
+use super::driver::Driver;
+use super::endings::Endings;
 use super::local::Engine;
-use super::post::Post;
-use super::team::{Awaited, Local, Reach, Team, timed_out};
+use super::part::Channel;
+use super::peers::{Connection, Peers};
+use super::team::{Awaited, Local, Reach, Seat, Team};
+use super::watchdog::Watchdog;
 use super::worker::{Connect, Order, Worker};
-use super::{Group, Job, Member};
+use super::world::World;
 use crate::ledger::DeviceState;
 use crate::mailbox::Busy;
 use crate::runtime::Core;
-use crate::sim::RankThread;
-use crate::{Error, ErrorKind, Queue, Result, Runtime};
+use crate::stall::Sleepers;
+use crate::{Error, ErrorKind, Result};
 
 /// With it, NCCL 2.30 and later take several ranks on one GPU.
 pub(super) const SHARING_VARIABLE: &str = "NCCL_MULTI_RANK_GPU_ENABLE";
@@ -32,21 +38,85 @@ pub(crate) struct Groups {
     /// Short enough that a missing rank is known before a stall report or a timeout.
     pub(super) roll_pause: Duration,
     pub(super) busy: Arc<Busy>,
-    job: Option<Job>,
-    world: Mutex<Vec<Arc<Member>>>,
+    pub(super) job: Option<Job>,
+    pub(super) world: World,
+    /// See [`Peers`]. It starts afresh with each call of `Runtime::ranks`.
+    pub(super) balance: Arc<AtomicU64>,
+    /// Whether all groups have been aborted since the latest call of `Runtime::ranks` began.
+    pub(super) has_aborted: AtomicBool,
+    pub sleepers: Sleepers,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     teams: Vec<Weak<Team>>,
-    /// By key: a team, and how many of its ranks have yet to join.
-    forming: HashMap<String, (Arc<Team>, usize)>,
+    /// By device.
+    drivers: HashMap<usize, Arc<Driver>>,
     /// The one order of a job's collectives in this process.
     shared_lane: Option<usize>,
     /// Each ends at its `Stop`.
     threads: Vec<(Sender<Order>, JoinHandle<()>)>,
     has_watchdog: bool,
+}
+
+/// Which group is to be formed.
+pub(super) struct Formation {
+    name: String,
+    /// Each rank's number in the world.
+    members: Vec<usize>,
+}
+
+impl Formation {
+    pub fn world(size: usize) -> Self {
+        Self { name: "the world".into(), members: (0..size).collect() }
+    }
+
+    pub fn subgroup(members: Vec<usize>) -> Self {
+        Self { name: format!("the group of {}", list(members.iter().copied())), members }
+    }
+}
+
+/// Adds to a list whose entries go stale. It is swept only when it is full, so adding takes constant time.
+fn push_swept<T>(list: &mut Vec<T>, entry: T, is_live: impl FnMut(&T) -> bool) {
+    if list.len() == list.capacity() {
+        list.retain(is_live);
+        list.reserve(list.len());
+    }
+    list.push(entry);
+}
+
+impl State {
+    fn add_thread(&mut self, orders: Sender<Order>, thread: JoinHandle<()>) {
+        push_swept(&mut self.threads, (orders, thread), |(_, thread)| !thread.is_finished());
+    }
+
+    fn add_team(&mut self, formation: Formation, reach: Reach, seats: Vec<Seat>) -> Arc<Team> {
+        let Formation { name, members } = formation;
+        tracing::debug!("{name} has been formed");
+        let team = Arc::new(Team { name, members, aborted: OnceLock::new(), reach, seats });
+        push_swept(&mut self.teams, Arc::downgrade(&team), |team| team.strong_count() > 0);
+        team
+    }
+
+    /// Gives a rank its lanes.
+    #[track_caller]
+    fn seat(&mut self, device: &Arc<DeviceState>, rank: usize, is_in_job: bool) -> Result<Seat> {
+        let is_simulated = device.home.engine.get().is_some();
+        let messages = device.open_group_lane(is_simulated)?;
+        let collectives = match self.shared_lane {
+            Some(shared) => shared,
+            None => device.open_group_lane(is_simulated)?,
+        };
+        self.shared_lane = is_in_job.then_some(collectives);
+        Ok(Seat {
+            rank,
+            device: Arc::clone(device),
+            driver: Arc::clone(self.drivers.entry(device.index).or_default()),
+            lanes: [collectives, messages],
+            submitted: Default::default(),
+        })
+    }
 }
 
 impl Groups {
@@ -56,30 +126,17 @@ impl Groups {
         job: Option<Job>,
         busy: &Arc<Busy>,
     ) -> Arc<Self> {
-        let job = job.filter(|job| job.size > 1).map(Job::numbered);
         Arc::new(Self {
             patience,
             roll_pause: (patience.min(stall_report_after) / 8).max(Duration::from_millis(250)),
             busy: Arc::clone(busy),
-            job,
-            world: Mutex::default(),
+            job: job.filter(|job| job.size > 1).map(Job::numbered),
+            world: World::default(),
+            balance: Arc::default(),
+            has_aborted: AtomicBool::new(false),
+            sleepers: Sleepers::default(),
             state: Mutex::default(),
         })
-    }
-
-    #[track_caller]
-    fn world(self: &Arc<Self>, core: &Core) -> Result<Vec<Arc<Member>>> {
-        core.home.check_caller()?;
-        let mut world = self.world.lock();
-        let (size, ranks) =
-            self.job.as_ref().map_or((core.devices.len(), 0..core.devices.len()), |job| {
-                (job.size, job.rank..job.rank + 1)
-            });
-        let members = Vec::from_iter(0..size);
-        for rank in ranks.skip(world.len()) {
-            world.push(self.join(core, "world".into(), &members, rank)?);
-        }
-        Ok(world.clone())
     }
 
     #[track_caller]
@@ -95,37 +152,120 @@ impl Groups {
         }
     }
 
-    /// `members` are ranks of the world, and `rank` is an index among them.
+    /// Forms a group whose ranks are all in this process. It takes over the `engine` of an earlier group
+    /// of the same devices, if one is given.
     #[track_caller]
-    pub(super) fn join(
+    pub(super) fn form_locally(
         self: &Arc<Self>,
         core: &Core,
+        formation: Formation,
+        engine: Option<Arc<Engine>>,
+    ) -> Result<Arc<Team>> {
+        let site = Location::caller();
+        let state = &mut *self.state.lock();
+        let devices =
+            Vec::from_iter(formation.members.iter().map(|&rank| Arc::clone(&core.devices[rank])));
+        devices[0].check_open()?;
+        self.start_watchdog(state, self.patience).map_err(|error| error.or_at(site))?;
+        let engine = match engine {
+            Some(engine) => engine,
+            None => self
+                .start_engine(state, core, &formation, &devices)
+                .map(Arc::new)
+                .map_err(|error| error.or_at(site))?,
+        };
+        let mut seats = Vec::with_capacity(devices.len());
+        for (rank, device) in devices.iter().enumerate() {
+            seats.push(state.seat(device, rank, false)?);
+        }
+        let local = Local::new(core, &devices, engine);
+        Ok(state.add_team(formation, Reach::Local(Box::new(local)), seats))
+    }
+
+    fn start_engine(
+        self: &Arc<Self>,
+        state: &mut State,
+        core: &Core,
+        Formation { name, members }: &Formation,
+        devices: &[Arc<DeviceState>],
+    ) -> Result<Engine> {
+        if let Some(simulation) = core.home.engine() {
+            return Ok(Engine::Simulated { has_data: simulation.has_data });
+        }
+        if devices.iter().all(|device| device.space == Space::Host) {
+            return Ok(Engine::Host);
+        }
+        let connect = through_nccl(core, members).transpose()?;
+        let engine = if connect.is_some() { Engine::Nccl } else { Engine::Staged };
+        self.start_worker(state, name, devices, connect).map(engine)
+    }
+
+    /// Forms a group of which this process is `rank`, and starts to connect it to those with the same `key`.
+    #[track_caller]
+    pub(super) fn form_in_job(
+        self: &Arc<Self>,
+        core: &Core,
+        formation: Formation,
         key: String,
-        members: &[usize],
         rank: usize,
-    ) -> Result<Arc<Member>> {
-        let (state, site) = (&mut *self.state.lock(), std::panic::Location::caller());
-        let device = Arc::clone(&core.devices[if self.job.is_some() { 0 } else { members[rank] }]);
-        let is_simulated = core.home.engine.get().is_some();
+    ) -> Result<Arc<Team>> {
+        let site = Location::caller();
+        let job = self.job.as_ref().expect("only a job has ranks in other processes");
+        let state = &mut *self.state.lock();
+        let device = &core.devices[0];
         device.check_open()?;
-        let (team, absent) = match state.forming.remove(&key) {
-            Some(forming) => forming,
-            None => (
-                self.form(state, core, &key, members, rank).map_err(|error| error.or_at(site))?,
-                if self.job.is_some() { 1 } else { members.len() },
-            ),
+        self.start_watchdog(state, core.home.stall_timeout).map_err(|error| error.or_at(site))?;
+        let mut open = |channel: &str| {
+            let key = format!("{key}-{channel}");
+            let connect = job.connection(device.space, key, &formation.members, rank)?;
+            let worker = self.start_worker(state, &formation.name, &core.devices, Some(connect))?;
+            Ok::<_, Error>(Connection {
+                worker,
+                ended: Endings::new(&core.home),
+                sent: AtomicU64::new(0),
+            })
         };
-        let messages = device.open_group_lane(is_simulated)?;
-        let collectives = match state.shared_lane {
-            Some(shared) => shared,
-            None => device.open_group_lane(is_simulated)?,
-        };
-        state.shared_lane = self.job.is_some().then_some(collectives);
-        state.forming.extend((absent > 1).then(|| (key, (Arc::clone(&team), absent - 1))));
-        let lanes = [collectives, messages].map(|lane| (lane, Mutex::new(0)));
-        tracing::debug!("rank {rank} has joined {}", team.name);
-        team.seats.lock().insert(rank, (device.index, lanes.each_ref().map(|(lane, _)| *lane)));
-        Ok(Arc::new(Member { team, rank, device, lanes, subgroups: Mutex::default() }))
+        let collectives = open("collectives").map_err(|error| error.or_at(site))?;
+        let messages = open("messages").map_err(|error| error.or_at(site))?;
+        let seat = state.seat(device, rank, true)?;
+        // A peer may hear of an abort only at its own timeout, and forms the next group only after that.
+        let timeouts = if self.has_aborted.load(Ordering::Relaxed) { 2 } else { 1 };
+        let patience = self.patience.saturating_mul(timeouts);
+        collectives.worker.connect(patience);
+        // This cannot wait for the first message, since some ranks may never send or receive one.
+        if !job.has_one_communicator() {
+            messages.worker.connect(patience);
+        }
+        let size = formation.members.len();
+        let peers = Peers::new([collectives, messages], key, rank, size, &self.balance);
+        Ok(state.add_team(formation, Reach::Remote(Box::new(peers)), vec![seat]))
+    }
+
+    fn start_worker(
+        self: &Arc<Self>,
+        state: &mut State,
+        name: &str,
+        devices: &[Arc<DeviceState>],
+        connect: Option<Connect>,
+    ) -> Result<Worker> {
+        let (worker, orders, thread) = Worker::start(self, name, devices.into(), connect)?;
+        state.add_thread(orders, thread);
+        Ok(worker)
+    }
+
+    fn start_watchdog(self: &Arc<Self>, state: &mut State, patience: Duration) -> Result<()> {
+        if !state.has_watchdog {
+            let watchdog = Watchdog::new(Arc::downgrade(self), patience);
+            let (stop, stopped) = mpsc::channel();
+            let thread = crate::threads::spawn("watchdog", move || watchdog.run(&stopped))?;
+            state.add_thread(stop, thread);
+            state.has_watchdog = true;
+        }
+        Ok(())
+    }
+
+    pub(super) fn teams(&self) -> Vec<Arc<Team>> {
+        self.state.lock().teams.iter().filter_map(Weak::upgrade).collect()
     }
 
     /// For each device and lane where a rank waits for others: what for, and where the first of them would arrive.
@@ -133,134 +273,30 @@ impl Groups {
         self.teams().iter().flat_map(|team| team.meetings()).collect()
     }
 
-    fn form(
-        self: &Arc<Self>,
-        state: &mut State,
-        core: &Core,
-        key: &str,
-        members: &[usize],
-        rank: usize,
-    ) -> Result<Arc<Team>> {
-        let name = if key == "world" {
-            "the world".into()
-        } else {
-            format!("the group of {}", list(members.iter().copied()))
-        };
-        let (aborted, timelines) =
-            (Arc::<OnceLock<Error>>::default(), core.devices[0].timelines.clone());
-        state.teams.retain(|team| team.strong_count() > 0);
-        state.threads.retain(|(_, thread)| !thread.is_finished());
-        let mut start = |devices: Vec<Arc<DeviceState>>, connect| {
-            let (worker, orders, thread) = Worker::start(self, &name, devices, &aborted, connect)?;
-            state.threads.push((orders, thread));
-            Ok::<_, Error>(worker)
-        };
-        let reach = if let Some(job) = &self.job {
-            let mut channel = |channel| {
-                let connect = job.connection(
-                    core.devices[0].space,
-                    format!("{key}-{channel}"),
-                    members,
-                    rank,
-                )?;
-                let worker = start(core.devices.clone(), Some(connect))?;
-                // Now, since some ranks may never send or receive. A failure aborts the group.
-                if channel == "collectives" || !job.has_one_communicator() {
-                    worker.send(|link| _ = link.with(|_, _| Ok(())));
-                }
-                Ok::<_, Error>((worker, timelines.make()))
+    /// Fails the pending and later operations of every group that has been formed.
+    pub fn abort_all(&self, cause: &Error) {
+        self.has_aborted.store(true, Ordering::Relaxed);
+        abort_together(&self.teams(), cause);
+    }
+
+    /// Aborts the group whose operations are pending on this lane, if there is one. In a job that takes all
+    /// groups with it.
+    #[expect(dead_code, reason = "borrows are about to use it")]
+    pub fn abort_on_lane(&self, device: usize, lane: usize, cause: &Error) {
+        for team in self.teams() {
+            let is_pending = |seat: &Seat, channel: Channel| {
+                seat.place(channel) == (device, lane) && team.has_pending(seat.rank, channel)
             };
-            Reach::Remote([channel("collectives")?, channel("messages")?])
-        } else {
-            let devices =
-                Vec::from_iter(members.iter().map(|&member| Arc::clone(&core.devices[member])));
-            let spaces = Vec::from_iter(devices.iter().map(|device| device.space));
-            let engine = match (
-                core.home.engine(),
-                core.home.engine.get().is_none().then(|| through_nccl(core, members)).flatten(),
-            ) {
-                (Some(engine), _) => Engine::Simulated { has_data: engine.has_data },
-                _ if spaces.iter().all(|&space| space == Space::Host) => Engine::Host,
-                (_, Some(connect)) => Engine::Nccl(start(devices, Some(connect?))?),
-                _ => Engine::Staged(start(devices, None)?),
-            };
-            self.start_watchdog(state)?;
-            let (hall, post, topology) = (
-                Hall::new(members.len(), &timelines),
-                Post::new(members.len(), &timelines),
-                Arc::clone(&core.topology),
-            );
-            Reach::Local(Box::new(Local {
-                hall,
-                post,
-                engine,
-                spaces,
-                topology,
-                ring: OnceLock::new(),
-            }))
-        };
-        let team = Arc::new(Team {
-            name,
-            key: key.into(),
-            members: members.into(),
-            aborted,
-            reach,
-            sent: Default::default(),
-            seats: Mutex::default(),
-            _timelines: timelines,
-        });
-        state.teams.push(Arc::downgrade(&team));
-        Ok(team)
-    }
-
-    fn teams(&self) -> Vec<Arc<Team>> {
-        self.state.lock().teams.iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// All are flagged first, since one's abort may wait for the others'.
-    pub(super) fn abort_all(&self, cause: &Error) {
-        let teams = self.teams();
-        teams.iter().for_each(|team| _ = team.flag(cause));
-        teams.iter().for_each(|team| team.abort(cause));
-    }
-
-    /// Aborts each group in which ranks have long been waiting for the same thing.
-    fn start_watchdog(self: &Arc<Self>, state: &mut State) -> Result<()> {
-        if state.has_watchdog {
-            return Ok(());
-        }
-        let (groups, patience, (stop, stopped)) =
-            (Arc::downgrade(self), self.patience, mpsc::channel());
-        let watch = move || {
-            let mut since = HashMap::new();
-            while matches!(
-                stopped.recv_timeout(
-                    (patience / 8).clamp(Duration::from_millis(1), Duration::from_secs(10))
-                ),
-                Err(RecvTimeoutError::Timeout)
-            ) {
-                let earlier: HashMap<_, Instant> = std::mem::take(&mut since);
-                for team in groups.upgrade().iter().flat_map(|groups| groups.teams()) {
-                    for what in team.waiting() {
-                        let key = (team.key.clone(), what);
-                        match earlier.get(&key).copied().unwrap_or_else(Instant::now) {
-                            start if start.elapsed() >= patience => {
-                                team.abort(&timed_out(patience, &key.1))
-                            }
-                            start => _ = since.insert(key, start),
-                        }
-                    }
-                }
+            let is_there = |seat| Channel::ALL.into_iter().any(|channel| is_pending(seat, channel));
+            if team.seats.iter().any(is_there) {
+                return if self.job.is_some() { self.abort_all(cause) } else { team.abort(cause) };
             }
-        };
-        state.threads.push((stop, crate::threads::spawn("watchdog", watch)?));
-        state.has_watchdog = true;
-        Ok(())
+        }
     }
 
     /// Nothing further will be submitted, and nothing is moving.
     pub fn give_up(&self) {
-        for team in self.teams().iter().filter(|team| !team.is_remote()) {
+        for team in self.teams().iter().filter(|team| team.local().is_some()) {
             let what = team
                 .waiting()
                 .into_iter()
@@ -278,6 +314,16 @@ impl Groups {
         let state = std::mem::take(&mut *self.state.lock());
         state.threads.iter().for_each(|(orders, _)| _ = orders.send(Order::Stop));
         state.threads.into_iter().for_each(|(_, thread)| _ = thread.join());
+    }
+}
+
+/// All are flagged first, since one's abort may wait for the others'.
+pub(super) fn abort_together(teams: &[Arc<Team>], cause: &Error) {
+    for team in teams {
+        team.flag(cause);
+    }
+    for team in teams {
+        team.abort(cause);
     }
 }
 
@@ -308,72 +354,4 @@ fn through_nccl(core: &Core, members: &[usize]) -> Option<Result<Connect>> {
         ))
     });
     is_apart.then(|| nccl::require().map(|()| connect).map_err(Error::from_backend))
-}
-
-/// Groups.
-impl Runtime {
-    /// This process's ranks of the group of all devices: one for each of its own, by index. In a
-    /// [job](crate::Job) of several processes, that is one. One thread may drive them all.
-    ///
-    /// # Errors
-    /// [`Unavailable`](ErrorKind::Unavailable) if the devices need NCCL or MPI, and it is missing.
-    /// [`Unsupported`](ErrorKind::Unsupported) if they need MPI, and the feature `mpi` is off.
-    #[track_caller]
-    pub fn world(&self) -> Result<Vec<Group>> {
-        let core = &self.devices()[0].handle.owner.core;
-        let members = core.groups.world(core)?.into_iter().zip(self.devices());
-        Ok(members.map(|(member, device)| Group { member, queue: Queue::clone(device) }).collect())
-    }
-
-    /// Runs `function` for each rank of the [world](Self::world) that is in this process, each on a
-    /// thread of its own, and returns their results by rank. So the same code serves one process with
-    /// all GPUs, and a process for each.
-    ///
-    /// # Errors
-    /// That of the first rank to fail. All groups are then aborted, so that the others stop too.
-    ///
-    /// # Panics
-    /// If a rank does, once the others have stopped.
-    #[track_caller]
-    pub fn ranks<R: Send>(&self, function: impl Fn(Group) -> Result<R> + Sync) -> Result<Vec<R>> {
-        let (world, owner, first) =
-            (self.world()?, &self.devices()[0].handle.owner, OnceLock::new());
-        let run = |group: Group, in_simulation: Option<RankThread>| {
-            let (rank, _entered) = (group.rank(), in_simulation.map(RankThread::enter));
-            let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| function(group)));
-            let why = match &outcome {
-                Ok(Ok(_)) => return outcome,
-                Ok(Err(error)) => {
-                    first.get_or_init(|| error.within(format_args!("rank {rank}"))).to_string()
-                }
-                Err(_) => format!("rank {rank} has panicked"),
-            };
-            let cause = Error::new(ErrorKind::Aborted, format_args!("aborted, since {why}"));
-            cause.passed_on().mark_seen();
-            owner.core.groups.abort_all(&cause);
-            outcome
-        };
-        let ranks = Vec::from_iter(
-            world.into_iter().map(|group| (group, owner.engine.as_ref().map(RankThread::new))),
-        );
-        let outcomes = thread::scope(|scope| {
-            let (run, mut ranks) = (&run, ranks.into_iter());
-            let (own, in_simulation) = ranks.next().expect("a runtime has a device");
-            let others = Vec::from_iter(
-                ranks.map(|(group, in_simulation)| scope.spawn(move || run(group, in_simulation))),
-            );
-            Vec::from_iter(
-                [run(own, in_simulation)].into_iter().chain(
-                    others.into_iter().map(|thread| thread.join().and_then(|outcome| outcome)),
-                ),
-            )
-        });
-        let results = Vec::from_iter(
-            outcomes
-                .into_iter()
-                .map(|outcome| outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))),
-        );
-        first.into_inner().map_or_else(|| results.into_iter().collect(), Err)
-    }
 }

@@ -145,16 +145,23 @@ impl Rendezvous<'_> {
     }
 
     pub fn through_mpi(&self, members: &[usize], job_size: usize) -> Result<Vec<u8>> {
-        let (mut bytes, mut mpi) =
-            (self.own.map_or(vec![0; ID_BYTES], Vec::from), mpi(members, job_size, self.key)?);
+        let mut bytes = self.own.map_or(vec![0; ID_BYTES], Vec::from);
+        let mut mpi = mpi(members, job_size, self.key)?;
         let address = bytes.as_mut_ptr() as u64;
         let call = Call {
             verb: Verb::Broadcast(0),
             ends: Ends { send: address, receive: address },
             bytes: ID_BYTES as u64,
         };
-        // SAFETY: MPI's broadcast has ended when its call returns.
+        // SAFETY: the bytes outlast the communicator.
         unsafe { mpi.start(&[(0, call)]) }.map_err(Error::from_backend)?;
+        let start = Instant::now();
+        while !mpi.is_done().map_err(Error::from_backend)? {
+            if start.elapsed() > self.own_patience() {
+                return Err(timed_out(self.patience, "the other ranks to connect"));
+            }
+            thread::yield_now();
+        }
         mpi.close();
         Ok(bytes)
     }

@@ -32,6 +32,7 @@ pub(super) enum Order {
 pub(super) struct Worker {
     orders: Sender<Order>,
     busy: Arc<Busy>,
+    aborted: Arc<OnceLock<Error>>,
     awaited: Arc<Mutex<Option<String>>>,
 }
 
@@ -57,16 +58,20 @@ impl Worker {
         groups: &Arc<Groups>,
         name: &str,
         mut devices: Vec<Arc<DeviceState>>,
-        aborted: &Arc<OnceLock<Error>>,
         connect: Option<Connect>,
     ) -> Result<(Self, Sender<Order>, JoinHandle<()>)> {
         let ((orders, received), busy) = (mpsc::channel(), Arc::clone(&groups.busy));
-        let (aborted, name) = (Arc::clone(aborted), name.to_owned());
+        let name = name.to_owned();
         let (patience, roll_pause, groups) =
             (groups.patience, groups.roll_pause, Arc::downgrade(groups));
         devices.sort_by_key(|device| device.index);
-        let worker =
-            Self { orders: orders.clone(), busy: Arc::clone(&busy), awaited: Arc::default() };
+        let worker = Self {
+            orders: orders.clone(),
+            busy: Arc::clone(&busy),
+            aborted: Arc::default(),
+            awaited: Arc::default(),
+        };
+        let aborted = Arc::clone(&worker.aborted);
         let awaited = Arc::clone(&worker.awaited);
         let serve = move || {
             let mut link = Link {
@@ -90,6 +95,24 @@ impl Worker {
             communicator.into_iter().for_each(Communicator::close);
         };
         Ok((worker, orders, threads::spawn("group", serve)?))
+    }
+
+    /// Connects now, and waits this long for the other ranks to. A failure aborts all groups.
+    pub fn connect(&self, patience: Duration) {
+        self.send(move |link| {
+            let usual = std::mem::replace(&mut link.patience, patience);
+            _ = link.with(|_, _| Ok(()));
+            link.patience = usual;
+        });
+    }
+
+    /// Has it give up its call, and fail all later ones.
+    pub fn flag(&self, cause: &Error) {
+        self.aborted.get_or_init(|| cause.clone());
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.get().is_some()
     }
 
     /// What it has long been waiting for, if anything.
@@ -130,7 +153,7 @@ impl Link {
     ) -> Result<T> {
         let mut communicator = self.communicator.take();
         let outcome = guarded(|| {
-            self.check_not_aborted()?;
+            // Even after an abort it starts to connect, since MPI cannot stop a peer's wait for that.
             if let Some(connect) = self.connect.take() {
                 let _turns = self.take_turns();
                 let connected = communicator.insert(connect(self)?);
@@ -138,16 +161,17 @@ impl Link {
                     connected.is_started().map_err(Error::from_backend)
                 })?;
             }
+            self.check_not_aborted()?;
             work(self, communicator.as_deref_mut().expect("it goes only with an abort"))
         });
         match &outcome {
             Ok(_) => self.communicator = communicator,
-            Err(cause) => self
-                .groups
-                .upgrade()
-                .filter(|_| self.aborted.get().is_none())
-                .iter()
-                .for_each(|groups| groups.abort_all(cause)),
+            Err(cause) => {
+                let is_first_to_know = self.aborted.set(cause.clone()).is_ok();
+                if let Some(groups) = self.groups.upgrade().filter(|_| is_first_to_know) {
+                    groups.abort_all(cause);
+                }
+            }
         }
         outcome
     }

@@ -2,12 +2,13 @@
 
 use fencework_devices::cuda::{self, Gpu};
 
+use crate::group::launcher;
 use crate::setup::{variable, wants_gpus};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Job, Result};
 
 const OVERRIDE: &str = "FENCEWORK_BACKEND";
 
-/// A variable that each launcher sets in the processes that it starts.
+/// A variable that each common launcher sets in the processes that it starts, even in a lone one.
 const LAUNCHERS: [(&str, &str); 5] = [
     ("TORCHELASTIC_RUN_ID", "torchrun"),
     ("OMPI_COMM_WORLD_SIZE", "mpirun"),
@@ -23,6 +24,9 @@ pub(super) enum Found {
 }
 
 pub(super) fn detect() -> Result<Found> {
+    if matches!(Job::from_env(), Ok(None)) {
+        launcher::warn_if_one_of_several();
+    }
     let gpus = match wants_gpus()? {
         None => cuda::gpus(),
         Some(false) => return Ok(Found::Host(format!("{OVERRIDE}=host"))),
@@ -49,7 +53,14 @@ fn sign_of_gpus() -> Option<String> {
     // `-1` is the usual way to hide every GPU, and `NoDevFiles` is Slurm's.
     let named = variable("CUDA_VISIBLE_DEVICES")
         .filter(|list| !list.starts_with('-') && list != "NoDevFiles");
-    let launcher = LAUNCHERS.iter().find(|(name, _)| variable(name).is_some());
-    (named.map(|list| format!("CUDA_VISIBLE_DEVICES names GPUs ({list})"))).or(launcher
-        .map(|(name, launcher)| format!("this process was started by {launcher} ({name} is set)")))
+    if let Some(list) = named {
+        return Some(format!("CUDA_VISIBLE_DEVICES names GPUs ({list})"));
+    }
+    match LAUNCHERS.iter().find(|(name, _)| variable(name).is_some()) {
+        Some((name, launcher)) => {
+            Some(format!("this process was started by {launcher} ({name} is set)"))
+        }
+        None => launcher::mark_of_several()
+            .map(|mark| format!("{mark} marks this process as one of several")),
+    }
 }

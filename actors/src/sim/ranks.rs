@@ -13,7 +13,11 @@ thread_local! {
 }
 
 /// It counts among its engine's running ranks from its making to its drop, except while it waits.
-pub(crate) struct RankThread(Arc<Rank>);
+pub(crate) struct RankThread {
+    rank: Arc<Rank>,
+    /// Once it has been entered: the rank that its thread was before, in another runtime.
+    outer: Option<Option<Arc<Rank>>>,
+}
 
 struct Rank {
     engine: Arc<Engine>,
@@ -32,21 +36,24 @@ impl RankThread {
     pub fn new(engine: &Arc<Engine>) -> Self {
         let rank = Rank { engine: Arc::clone(engine), is_running: AtomicBool::new(false) };
         rank.set(true);
-        Self(Arc::new(rank))
+        Self { rank: Arc::new(rank), outer: None }
     }
 
     /// It is this thread.
-    pub fn enter(self) -> Self {
-        OWN.set(Some(Arc::clone(&self.0)));
+    pub fn enter(mut self) -> Self {
+        // A destructor may run ranks after the thread's own variables have gone.
+        self.outer = OWN.try_with(|own| own.replace(Some(Arc::clone(&self.rank)))).ok();
         self
     }
 }
 
 impl Drop for RankThread {
     fn drop(&mut self) {
-        OWN.take();
-        self.0.set(false);
-        self.0.engine.wake_waiters();
+        if let Some(outer) = self.outer.take() {
+            OWN.set(outer);
+        }
+        self.rank.set(false);
+        self.rank.engine.wake_waiters();
     }
 }
 

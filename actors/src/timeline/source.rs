@@ -1,4 +1,4 @@
-//! Timelines that belong to no lane: those of groups, and of a pool's page moves.
+//! Timelines that belong to no lane: those of a pool's page moves.
 
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use clap::{Parser, ValueEnum};
 use fencework::topology::Space;
-use fencework::{ErrorKind, Group, Job, Reduction, Result, Runtime};
+use fencework::{Error, ErrorKind, Group, Job, Reduction, Result, Runtime};
 use fencework_devices::collective::Communicator;
 use fencework_devices::cuda::nccl::{Id, Nccl};
 use fencework_integration::{assert_fails, ranks, standin};
@@ -23,8 +23,14 @@ enum Script {
     Late,
     /// The last rank never connects
     Absent,
-    /// A message has another length than its receive
+    /// Rank 0 sends `--bytes`, and rank 1 receives 16
     WrongMessage,
+    /// Each rank sends itself messages that do not fit
+    OwnMessages,
+    /// On two ranks, calls of `ranks` follow one that has left something behind, and one that has failed
+    Again,
+    /// On two ranks, a collective needs the memory of a send that is received only after it
+    FullDevice,
     /// Collectives, on a communicator of NCCL's that the program has made
     Wrapped,
     /// Prints the time of an all-reduce of `--bytes`, as `workload allreduce` does
@@ -76,16 +82,59 @@ fn late(rt: &Runtime, world: &Group, timeout: Duration) -> Result<()> {
     Ok(())
 }
 
-fn wrong_message(world: &Group) -> Result<()> {
-    let mut data = world.device().zeros::<u64>(3 + world.rank())?;
+fn wrong_message(world: &Group, bytes: usize) -> Result<()> {
+    let device = world.device();
     if world.rank() == 0 {
-        assert!(
-            world.send(&data, 1)?.wait().is_err_and(|error| error.kind() == ErrorKind::Aborted)
-        );
-    } else {
-        assert_fails!(world.receive(&mut data, 0)?.wait(), RankMismatch, "count", "from rank 0");
+        // MPI may take a short message without waiting for its receive.
+        let sent = world.send(&device.full(1u8, bytes)?, 1)?.wait();
+        assert!(sent.err().is_none_or(|error| error.kind() == ErrorKind::Aborted));
+        return Ok(());
     }
+    let mut data = device.full(7u8, 16 + bytes)?;
+    let received = world.receive(&mut data.slice_mut(..16)?, 0)?;
+    assert_fails!(received.wait(), RankMismatch, "count", "from rank 0");
+    assert!(data.slice(16..)?.read()?.wait()?.iter().all(|&byte| byte == 7));
     Ok(())
+}
+
+fn again(rt: &Runtime) -> Result<()> {
+    let works = || rt.ranks(|world| ranks::sum_of(&world, 1)).map(|sums| assert_eq!(sums, [2]));
+    let fails =
+        |world: &Group| (world.rank() == 0).then(|| Error::user("planted")).map_or(Ok(()), Err);
+    // Rank 1 hears nothing of this failure.
+    _ = rt.ranks(|world| fails(&world));
+    works()?;
+    ranks::leftovers(rt, true)?;
+    // Rank 1 hears of this one at its timeout.
+    let outcome = rt.ranks(|world| {
+        world.barrier()?.wait()?;
+        fails(&world)?;
+        ranks::sum_of(&world, 100)
+    });
+    assert!(outcome.is_err());
+    works()?;
+    rt.ranks(|_| {
+        let beside = std::thread::scope(|scope| scope.spawn(|| rt.ranks(|_| Ok(()))).join());
+        assert_fails!(beside.unwrap(), InvalidUse, "only one call of `ranks`");
+        Ok(())
+    })?;
+    works()
+}
+
+fn full_device(world: &Group) -> Result<()> {
+    if world.rank() == 0 {
+        let reduced = ranks::send_and_reduce_in_its_memory(world)?;
+        // This rank's own wait would stall as well, so it only polls.
+        while reduced.poll().is_none() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        assert_fails!(reduced.wait(), Stalled, "found room only in memory");
+    } else {
+        let reduced = ranks::reduce_large(world)?;
+        assert_fails!(reduced.wait(), RankFailed, "rank 0", "found room only in memory");
+        ranks::receive_large(world)?.wait()?;
+    }
+    world.barrier()?.wait()
 }
 
 /// `outer` only passes the id round.
@@ -106,6 +155,7 @@ fn wrapped(outer: &Group) -> Result<()> {
         ranks::every_reduction(&world)?;
         assert_fails!(world.subgroup(&[rank]), Unsupported, "further communicator");
         assert_fails!(world.exchange([]), Unsupported, "further communicator");
+        ranks::leftovers(&rt, false)?;
         rt.shutdown()?;
     }
     Box::new(own).close();
@@ -129,7 +179,14 @@ fn time(world: &Group, bytes: usize) -> Result<()> {
 fn main() -> Result<()> {
     let options = Options::parse();
     let timeout = Duration::from_secs_f64(options.timeout);
-    let rt = Runtime::builder().detect(None).group_timeout(timeout).build()?;
+    let mut builder = Runtime::builder().detect(None).group_timeout(timeout);
+    if matches!(options.script, Script::FullDevice) {
+        builder = builder.capacity(ranks::FULL_CAPACITY).stall_timeout(Duration::from_millis(200));
+    }
+    let rt = builder.build()?;
+    if matches!(options.script, Script::Again) {
+        again(&rt)?;
+    }
     let passed = rt.ranks(|world| {
         match options.script {
             Script::Collectives => [0, 1, 12, 13, 5003]
@@ -145,7 +202,10 @@ fn main() -> Result<()> {
                 let cause = if world.rank() == 0 { &last } else { "to connect" };
                 _ = assert_fails!(world.barrier()?.wait(), Aborted, cause);
             }
-            Script::WrongMessage => wrong_message(&world)?,
+            Script::WrongMessage => wrong_message(&world, options.bytes)?,
+            Script::OwnMessages => ranks::messages_to_oneself(&world)?,
+            Script::Again => world.barrier()?.wait()?,
+            Script::FullDevice => full_device(&world)?,
             Script::Wrapped => wrapped(&world)?,
             Script::Time => time(&world, options.bytes)?,
         }

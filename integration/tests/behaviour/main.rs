@@ -23,6 +23,7 @@ mod misuse;
 mod order;
 mod pages;
 mod pipelines;
+mod ranks;
 mod recording;
 mod reuse;
 mod semaphores;

@@ -1,5 +1,7 @@
 //! Jobs of several processes, on the stand-in's NCCL. `integration/cluster` has the real launchers.
 
+mod launchers;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -61,7 +63,22 @@ fn a_communicator_of_the_program_s_is_wrapped() {
 #[test]
 fn ranks_that_disagree_are_named() {
     check(4, &["disagreements"], &[true; 4]);
-    check(2, &["wrong-message", "--timeout", "3"], &[true; 2]);
+}
+
+#[test]
+fn a_message_never_writes_beyond_its_receive() {
+    check(2, &["own-messages"], &[true; 2]);
+    check(2, &["wrong-message", "--bytes", "4096", "--timeout", "3"], &[true; 2]);
+}
+
+#[test]
+fn a_call_of_ranks_works_whatever_the_one_before_has_done() {
+    check(2, &["again", "--timeout", "4"], &[true; 2]);
+}
+
+#[test]
+fn a_collective_that_waits_for_the_memory_of_a_send_fails_on_every_rank() {
+    check(2, &["full-device"], &[true; 2]);
 }
 
 #[test]
