@@ -91,6 +91,8 @@ pub use fencework_devices::MemoryKind;
 pub use fencework_devices::collective::Reduction;
 pub use fencework_devices::cuda::CudaCall;
 pub use fencework_topology as topology;
+#[doc(inline)]
+pub use fencework_topology::user_file;
 pub use file::Checkpoint;
 pub use graph::{Graph, Variable};
 pub use group::{Group, Job, Message, Reducible};

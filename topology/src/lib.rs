@@ -11,6 +11,9 @@ mod path;
 mod route;
 mod shapes;
 mod speed;
+// It lies here since every other crate can reach it. Its documented path is `fencework::user_file`.
+#[doc(hidden)]
+pub mod user_file;
 mod wiring;
 
 use std::collections::BTreeMap;

@@ -4,12 +4,11 @@ mod table;
 mod tree;
 mod xml;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
-use crate::{DeviceInfo, Space, Topology};
+use crate::{DeviceInfo, Space, Topology, user_file};
 
 const BYTES_MAX: u64 = 4 << 20;
 const GPUS_MAX: usize = 128;
@@ -48,7 +47,7 @@ impl Topology {
     /// GPUs, and elements nested 32 deep.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let topology = File::open(path).map_or_else(refuse, Self::from_reader);
+        let topology = user_file::open(path).map_or_else(refuse, Self::from_reader);
         topology.or_else(|why| refuse(format_args!("{}: {why}", path.display())))
     }
 
