@@ -1,22 +1,24 @@
 //! From buffers into a file, which is replaced whole or not at all.
 
 use std::fmt;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fencework_devices::Side;
 use fencework_topology::Route;
 
+use super::failures::{FailedSave, FailedSaves};
+use super::replacement::{Replacement, Sweeper};
 use super::task::Task;
+use super::turns::{DiskError, Turns};
 use super::{io_error, not_a_file, resolve_for};
 use crate::ledger::{Call, Class};
 use crate::mailbox::Mode;
 use crate::queue::wrong_device;
 use crate::transfer::{Motion, Pretend};
-use crate::work::{Issue, Progress, Work};
+use crate::work::{End, Issue, Progress, Work};
 use crate::{Element, Error, Fence, Queue, Result, View};
 
 /// Writes some of a file's bytes, which have reached the host.
@@ -43,7 +45,7 @@ impl Queue {
     /// Begins a file that holds a snapshot of some buffers.
     ///
     /// Each buffer is copied to the host as it is when it is added, and later work on it waits only
-    /// for that copy. A thread then writes a new file, flushes it, and renames it to `path`. So a
+    /// for that copy. A thread then writes a new file, flushes it, and puts it at `path`. So a
     /// crash, a full disk or a poisoned buffer leaves what was at `path` whole.
     ///
     /// ```
@@ -134,19 +136,31 @@ impl Checkpoint {
     /// bytes](crate::Builder::unsaved_bytes_max) that the disk has yet to take.
     ///
     /// # Errors
-    /// That of a part which could not be added, or see [`Queue`].
+    /// That of a part which could not be added, or see [`Queue`]. If an earlier checkpoint of any file has
+    /// failed and the program has not seen that, this returns its error, once, and writes nothing.
     #[track_caller]
     pub fn commit(self) -> Result<Fence> {
         let Self { queue, path, parts, copies, bytes, refusal } = self;
         queue.handle.state.home.check_caller()?;
         refusal.map_or(Ok(()), |refusal| Err(refusal.within("a checkpoint lacks a part")))?;
-        let turns = queue.turns(&path);
+        let files = queue.files();
+        let turns = files.turns.get(&path);
         let mut turns = turns.lock();
+        files.failed_saves.check_for_save()?;
+        let disk_error = DiskError::default();
+        let save = Save {
+            path,
+            parts: queue.handle.has_data().then_some(parts),
+            writing: None,
+            was_issued: false,
+            disk_error: Arc::clone(&disk_error),
+            failed_saves: Arc::clone(&files.failed_saves),
+            sweeper: Arc::clone(&files.sweeper),
+        };
         let queue = queue.off_stream().after(Fence::all(copies)).after(turns.all());
         let call = Call { staged_bytes: bytes, ..Call::new("checkpoint", Class::FileOut, &[]) };
-        let unstarted = queue.handle.has_data().then_some((path, parts));
-        let saved = queue.submit(call, Save { unstarted, writing: None })?;
-        *turns = super::Turns { save: saved.ending(), ..Default::default() };
+        let saved = queue.submit(call, save)?;
+        *turns = Turns::after_save(&saved, disk_error);
         Ok(saved)
     }
 }
@@ -158,16 +172,24 @@ impl fmt::Debug for Checkpoint {
 }
 
 struct Save {
-    /// A simulation without data has nothing to write.
-    unstarted: Option<(PathBuf, Vec<Part>)>,
+    path: PathBuf,
+    /// They are taken when the writing starts. A simulation without data has none.
+    parts: Option<Vec<Part>>,
     writing: Option<Task<()>>,
+    was_issued: bool,
+    disk_error: DiskError,
+    failed_saves: Arc<FailedSaves>,
+    sweeper: Arc<Sweeper>,
 }
 
 impl Work for Save {
     fn issue(&mut self, issue: &mut Issue<'_>) -> Result<Progress> {
-        if let Some((path, parts)) = self.unstarted.take() {
+        self.was_issued = true;
+        if let Some(parts) = self.parts.take() {
+            let path = self.path.clone();
+            let sweeper = Arc::clone(&self.sweeper);
             self.writing = Some(Task::start(issue, move || {
-                replace(&path, parts).map_err(|cause| io_error("write", &path, cause))
+                replace(&path, parts, &sweeper).map_err(|cause| io_error("write", &path, cause))
             })?);
         }
         self.writing
@@ -175,26 +197,35 @@ impl Work for Save {
             .map_or(Some(Ok(())), Task::poll)
             .map_or(Ok(Progress::Starved), |written| written.map(|()| Progress::Done))
     }
+
+    fn finish(self, end: End<'_>) -> Result<()> {
+        let Some(cause) = end.failure else { return Ok(()) };
+        let was_skipped = !self.was_issued;
+        self.failed_saves.add(FailedSave { path: self.path, cause: cause.clone(), was_skipped });
+        // This comes second. A load that finds it set then also finds the failure in the list.
+        if !was_skipped {
+            self.disk_error.get_or_init(|| cause.clone());
+        }
+        Ok(())
+    }
 }
 
 /// `path` is resolved, and so has a folder and a name.
-fn replace(path: &Path, parts: Vec<Part>) -> io::Result<()> {
+fn replace(path: &Path, parts: Vec<Part>, sweeper: &Sweeper) -> io::Result<()> {
     let old = fs::metadata(path).ok();
     let (Some(folder), true) = (path.parent(), old.as_ref().is_none_or(fs::Metadata::is_file))
     else {
         return Err(not_a_file());
     };
-    let mut builder = tempfile::Builder::new();
-    let new = builder
-        .prefix(".fencework-")
-        .suffix(".partial")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder)?;
-    old.map_or(Ok(()), |old| new.as_file().set_permissions(old.permissions()))?;
-    let mut writer = BufWriter::new(new.as_file());
+    sweeper.sweep(folder);
+    let new = Replacement::new_in(folder)?;
+    if let Some(old) = old {
+        new.file.set_permissions(old.permissions())?;
+    }
+    let mut writer = BufWriter::new(&new.file);
     parts.into_iter().try_for_each(|part| part(&mut writer))?;
     writer.into_inner()?.sync_all()?;
-    let folder = File::open(folder)?;
-    new.persist(path)?;
-    folder.sync_all()
+    let opened_folder = File::open(folder)?;
+    new.put_at(folder, path)?;
+    opened_folder.sync_all()
 }

@@ -1,6 +1,7 @@
 //! From a file into a buffer, one chunk while the disk reads the next.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,7 +9,9 @@ use std::sync::Arc;
 use fencework_devices::Side;
 use fencework_topology::Route;
 
+use super::failures::FailedSaves;
 use super::task::Task;
+use super::turns::DiskError;
 use super::{io_error, not_a_file, resolve_for};
 use crate::ledger::{Call, Class};
 use crate::mailbox::Mode;
@@ -23,12 +26,18 @@ impl Queue {
     /// Fills `target` with the bytes of a file from `offset` on.
     ///
     /// It reads what this runtime's earlier [checkpoints](Self::checkpoint) have left there, and
-    /// none of its later ones. One that has failed has left the file before it. Nothing waits for the disk
-    /// but what uses `target` or its memory, later loads and, on a [`Stream`](crate::Stream), the stream's later work.
+    /// none of its later ones. Nothing waits for the disk but what uses `target` or its memory, later loads
+    /// and, on a [`Stream`](crate::Stream), the stream's later work.
+    ///
+    /// A checkpoint with a poisoned part leaves the last good file, and a load reads that, which is how to roll
+    /// back. If the program has not seen that failure, a line on standard error names the file.
     ///
     /// # Errors
-    /// [`Io`](crate::ErrorKind::Io) if the file's folder does not exist, or see [`Queue`]. If the
-    /// file cannot be read or is too short, the fence fails, and `target` is poisoned.
+    /// [`Io`](crate::ErrorKind::Io) if the file's folder does not exist, or see [`Queue`]. If the disk has
+    /// failed an earlier checkpoint of any file and the program has not seen that, this returns its error, once.
+    ///
+    /// The fence fails, and `target` is poisoned, if the file cannot be read, is too short or is not a regular
+    /// file, or if the disk fails the checkpoint that the load waits for.
     #[track_caller]
     pub fn load<T: Element>(
         &self,
@@ -38,7 +47,13 @@ impl Queue {
     ) -> Result<Fence> {
         self.handle.state.home.check_caller()?;
         let path = resolve_for("read", path.as_ref())?;
-        let (turns, uses) = (self.turns(&path), [target.used(Mode::Overwrite)]);
+        let files = self.files();
+        let turns = files.turns.get(&path);
+        let mut turns = turns.lock();
+        // A save that has failed already is the list's to report, so the list is checked after this look.
+        let pending_save = turns.disk_error.get().is_none().then(|| Arc::clone(&turns.disk_error));
+        files.failed_saves.check_for_load()?;
+        let uses = [target.used(Mode::Overwrite)];
         let call = Call {
             touches_host: target.kind().is_on_host(),
             ..Call::new("load", Class::FileIn, &uses)
@@ -50,15 +65,16 @@ impl Queue {
         let load = Load {
             path: Arc::new(path),
             offset,
+            pending_save,
+            failed_saves: Arc::clone(&files.failed_saves),
             motion,
             loaded: 0,
             moving: None,
             reading: None,
             spare: Vec::new(),
         };
-        let mut turns = turns.lock();
         let loaded = self.after(&turns.save).submit(call, load)?;
-        turns.loads.insert(loaded.identity().0, loaded.ending());
+        turns.add_load(&loaded);
         Ok(loaded)
     }
 }
@@ -66,6 +82,9 @@ impl Queue {
 struct Load {
     path: Arc<PathBuf>,
     offset: u64,
+    /// The file's last save, unless that had failed before this load was submitted.
+    pending_save: Option<DiskError>,
+    failed_saves: Arc<FailedSaves>,
     /// Of a chunk that has not begun to move.
     motion: Motion,
     loaded: u64,
@@ -75,7 +94,21 @@ struct Load {
     spare: Vec<u8>,
 }
 
+/// The type is checked first, since opening a named pipe blocks until someone opens its other end.
+fn open_regular(path: &Path) -> io::Result<File> {
+    if path.metadata()?.is_file() { File::open(path) } else { Err(not_a_file()) }
+}
+
 impl Load {
+    /// Keeps the load from passing off an old file as the one that was last saved.
+    fn check_saves(&self) -> Result<()> {
+        self.failed_saves.warn_of_skipped();
+        match self.pending_save.as_ref().and_then(|disk_error| disk_error.get()) {
+            Some(cause) => Err(cause.passed_on()),
+            None => Ok(()),
+        }
+    }
+
     /// Starts to read the chunk that begins `start` bytes into a target of `bytes`.
     fn read(
         &mut self,
@@ -87,12 +120,10 @@ impl Load {
         let (path, offset, mut chunk) =
             (Arc::clone(&self.path), self.offset, std::mem::take(&mut self.spare));
         let read = move || {
-            let file = file.map_or_else(|| File::open(&*path), Ok)?;
-            let metadata =
-                Some(file.metadata()?).filter(Metadata::is_file).ok_or_else(not_a_file)?;
-            let length = metadata.len();
+            let file = file.map_or_else(|| open_regular(&path), Ok)?;
+            let length = file.metadata()?.len();
             if offset.checked_add(bytes).is_none_or(|end| end > length) {
-                return Err(std::io::Error::other(format!(
+                return Err(io::Error::other(format!(
                     "it has {length} bytes, and {bytes} are wanted from offset {offset}"
                 )));
             }
@@ -112,6 +143,7 @@ impl Work for Load {
         let (to, bytes) = issue.arguments.next_range();
         if self.moving.is_none() {
             if self.reading.is_none() {
+                self.check_saves()?;
                 self.read(issue, None, 0, bytes)?;
             }
             let Some(read) = self.reading.as_mut().and_then(Task::poll) else {

@@ -1,54 +1,34 @@
 //! Reading and writing files, in the order of submission and off the actors' threads.
 
 mod checkpoint;
+mod failures;
 mod load;
+mod replacement;
 mod task;
+mod turns;
 
-use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use checkpoint::Checkpoint;
-use parking_lot::Mutex;
+use failures::FailedSaves;
+use replacement::Sweeper;
+use turns::TurnsByPath;
 
-use crate::{Error, ErrorKind, Fence, Queue, Result};
+use crate::{Error, ErrorKind, Queue, Result};
 
-/// The pending operations on one file. They only order: a save that fails leaves a good file, which
-/// a later load may read.
+/// What a runtime knows of its files.
 #[derive(Default)]
-struct Turns {
-    save: Fence,
-    /// The latest on each lane, since that save.
-    loads: HashMap<usize, Fence>,
-}
-
-impl Turns {
-    fn all(&self) -> Fence {
-        Fence::all(self.loads.values().chain([&self.save]))
-    }
-}
-
-/// A runtime's files, by their resolved paths.
-#[derive(Default)]
-pub(crate) struct Files(Mutex<HashMap<PathBuf, Arc<Mutex<Turns>>>>);
-
-impl Files {
-    fn turns(&self, path: &Path) -> Arc<Mutex<Turns>> {
-        let mut files = self.0.lock();
-        if files.len() == files.capacity() {
-            let is_over = |turns: &mut Mutex<Turns>| turns.get_mut().all().is_resolved();
-            files.retain(|_, turns| !Arc::get_mut(turns).is_some_and(is_over));
-            let kept = files.len();
-            files.reserve(kept);
-        }
-        Arc::clone(files.entry(path.into()).or_default())
-    }
+pub(crate) struct Files {
+    turns: TurnsByPath,
+    failed_saves: Arc<FailedSaves>,
+    sweeper: Arc<Sweeper>,
 }
 
 impl Queue {
-    fn turns(&self, path: &Path) -> Arc<Mutex<Turns>> {
-        self.handle.owner.core.files.turns(path)
+    fn files(&self) -> &Files {
+        &self.handle.owner.core.files
     }
 }
 

@@ -1,6 +1,7 @@
 //! Checkpoints are snapshots, follow the order of submission, and never harm the last good file.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
@@ -17,6 +18,9 @@ on_every_backend!(
     a_save_keeps_links_and_permissions,
     unsaved_bytes_are_bounded,
     shutdown_finishes_a_save,
+    the_next_save_or_load_reports_a_failed_save,
+    the_next_save_reports_a_poisoned_one,
+    a_named_pipe_is_refused,
 );
 
 // A simulation does its file work within the turn.
@@ -152,19 +156,85 @@ fn shutdown_finishes_a_save(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Opening a named pipe blocks until someone opens its other end.
-fn nothing_waits_for_a_slow_disk(lab: &Lab) -> Result<()> {
-    let ((rt, [device]), folder) = (lab.start()?, tempfile::tempdir()?);
+/// Saves `view`, and waits for that to end without seeing how it went. Saves behind one gate end in order.
+fn save_and_then_drain(rt: &Runtime, device: &Queue, path: &Path, view: &View<u64>) -> Result<()> {
+    let gate = rt.semaphore(0);
+    let held = device.after(gate.at(1));
+    let marker = tempfile::NamedTempFile::new()?;
+    save(&held, path, view)?;
+    let drained = held.checkpoint(&marker)?.commit()?;
+    gate.signal(1)?;
+    drained.wait()
+}
+
+fn the_next_save_or_load_reports_a_failed_save(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let folder = tempfile::tempdir()?;
+    let good = folder.path().join("good");
+    let bad = folder.path().join("a folder");
+    fs::create_dir(&bad)?;
+    let mut x = device.full(1u64, 1)?;
+
+    save_and_then_drain(&rt, &device, &bad, &x)?;
+    assert_fails!(save(&device, &good, &x), Io, "earlier checkpoint", "a folder", "not a regular");
+    assert!(!good.exists());
+    save(&device, &good, &x)?.wait()?;
+
+    save_and_then_drain(&rt, &device, &bad, &x)?;
+    assert_fails!(device.load(&good, 0, &mut x), Io, "earlier checkpoint", "a folder");
+    device.load(&good, 0, &mut x)?.wait()?;
+
+    assert_fails!(save(&device, &bad, &x)?.wait(), Io);
+    save(&device, &good, &x)?;
+    rt.shutdown()
+}
+
+fn the_next_save_reports_a_poisoned_one(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let folder = tempfile::tempdir()?;
+    let mut x = device.full(1u64, 1)?;
+    fail(&device, &mut x)?;
+    save_and_then_drain(&rt, &device, &folder.path().join("first"), &x)?;
+    assert_fails!(save(&device, &folder.path().join("second"), &x), User, "first", "planted");
+    rt.shutdown()
+}
+
+fn a_named_pipe_is_refused(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let folder = tempfile::tempdir()?;
     let pipe = folder.path().join("pipe");
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status()?.success());
+    let mut x = device.zeros::<u8>(1)?;
+    assert_fails!(save(&device, &pipe, &x)?.wait(), Io, "not a regular file");
+    assert_fails!(device.load(&pipe, 0, &mut x)?.wait(), Io, "not a regular file");
+    rt.shutdown()
+}
+
+/// Opening a file blocks while someone else holds a lease on it.
+fn nothing_waits_for_a_slow_disk(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("slow");
+    fs::write(&path, [7])?;
+    let lease = fs::File::open(&path)?;
+    // SAFETY: the calls take plain values. With no owner, no signal asks this process to give the lease up.
+    let is_leased = unsafe {
+        libc::fcntl(lease.as_raw_fd(), libc::F_SETLEASE, libc::F_WRLCK) == 0
+            && libc::fcntl(lease.as_raw_fd(), libc::F_SETOWN, 0) == 0
+    };
+    if !is_leased {
+        fencework_integration::lab::skip("the file system gives no lease");
+        return rt.shutdown();
+    }
     let mut target = device.alloc::<u8>(1)?;
-    let (stuck, mut x) = (device.load(&pipe, 0, &mut target)?, device.zeros(1)?);
-    let behind = save(&device, &pipe, &x)?;
+    device.load(&path, 0, &mut target)?;
+    let mut x = device.zeros(1)?;
+    let behind = save(&device, &path, &x)?;
     (0..100)
         .try_for_each(|round| step_from(&device, &device.upload(&[round])?, &mut x).map(drop))?;
     assert_eq!((get(&x), behind.poll().is_none()), (vec![100], true));
-    drop(fs::File::create(&pipe)?);
-    assert_fails!(stuck.wait(), Io);
-    assert_fails!(behind.wait(), Io, "not a regular file");
+    drop(lease);
+    assert_eq!(get(&target), [7]);
+    behind.wait()?;
     rt.shutdown()
 }
