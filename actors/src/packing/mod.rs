@@ -217,6 +217,22 @@ mod tests {
         Ok(())
     }
 
+    /// Buffers that live to the end come first in the order, and lie between short ones in the tree.
+    #[test]
+    fn long_and_short_lives_in_turn_take_steps_in_proportion() {
+        const COUNT: u64 = 40_000;
+        let buffers = Vec::from_iter((0..COUNT).map(|start| match start % 2 {
+            0 => Lifetime { time: start..COUNT, bytes: 1000 + start },
+            _ => Lifetime { time: start..start + 1, bytes: 64 },
+        }));
+        let mut by_size = Vec::from_iter(0..COUNT as u32);
+        by_size.sort_by_key(|&index| Reverse(buffers[index as usize].bytes));
+        let mut offsets = vec![0; buffers.len()];
+        let steps = skyline::place(&Problem::new(buffers.iter()), &by_size, &mut offsets);
+        assert!(steps < 500 * COUNT, "{steps} steps");
+        assert!(is_apart(&buffers, &offsets));
+    }
+
     #[test]
     fn the_check_finds_an_overlap() {
         let buffers = [(0..2, 8), (1..3, 4)].map(|(time, bytes)| Lifetime { time, bytes });

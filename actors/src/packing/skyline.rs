@@ -7,6 +7,10 @@ use std::collections::BinaryHeap;
 use super::Problem;
 
 const NONE: u32 = u32::MAX;
+/// Finding the very first buffer that fits can take a look at every buffer. So a round may spend this many
+/// steps, and that many more for each search. Beyond that, a search settles for an early buffer that fits.
+const STEPS_PER_ROUND: u64 = 1 << 22;
+const STEPS_PER_SEARCH: u64 = 128;
 
 /// A run of time over which the memory that is taken ends at one height.
 #[derive(Clone, Copy, Default)]
@@ -29,13 +33,14 @@ struct Unplaced {
     nodes: Vec<Best>,
     leaves: usize,
     steps: u64,
+    steps_allowed: u64,
 }
 
 impl Unplaced {
     fn new(problem: &Problem, order: &[u32]) -> Self {
         let leaves = order.len().next_power_of_two();
-        let mut tree =
-            Self { nodes: vec![Best { rank: NONE, end: NONE }; 2 * leaves], leaves, steps: 0 };
+        let nodes = vec![Best { rank: NONE, end: NONE }; 2 * leaves];
+        let mut tree = Self { nodes, leaves, steps: 0, steps_allowed: STEPS_PER_ROUND };
         for (rank, &index) in (0..).zip(order) {
             tree.nodes[leaves + index as usize] =
                 Best { rank, end: problem.items[index as usize].end };
@@ -55,8 +60,10 @@ impl Unplaced {
         (1..=self.leaves.ilog2()).for_each(|up| self.mend(leaf >> up));
     }
 
-    /// The first rank among the buffers `first..last` that have ended by `end`.
+    /// The first rank among the buffers `first..last` that have ended by `end`. Once the allowed steps are spent,
+    /// it may be a later rank among those. It is `NONE` only if there are none.
     fn find(&mut self, first: usize, last: usize, end: u32) -> u32 {
+        self.steps_allowed += STEPS_PER_SEARCH;
         let (mut left, mut right, mut best) = (self.leaves + first, self.leaves + last, NONE);
         while left < right {
             if left % 2 == 1 {
@@ -73,12 +80,17 @@ impl Unplaced {
     fn descend(&mut self, node: usize, end: u32, best: &mut u32) {
         self.steps += 1;
         if self.nodes[node].rank >= *best || self.nodes[node].end > end {
-        } else if node >= self.leaves {
+            return;
+        }
+        if node >= self.leaves {
             *best = self.nodes[node].rank;
-        } else {
-            let better =
-                2 * node + usize::from(self.nodes[2 * node + 1].rank < self.nodes[2 * node].rank);
-            self.descend(better, end, best);
+            return;
+        }
+        let better =
+            2 * node + usize::from(self.nodes[2 * node + 1].rank < self.nodes[2 * node].rank);
+        self.descend(better, end, best);
+        let has_fit = self.nodes[better].end <= end;
+        if !has_fit || self.steps <= self.steps_allowed {
             self.descend(better ^ 1, end, best);
         }
     }
