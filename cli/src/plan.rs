@@ -6,10 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use fencework::packing::{Lifetime, Packing, pack};
+use fencework::user_file;
 
-use crate::{size, table};
+use crate::size;
+use crate::table::{self, Column};
 
-const COLUMNS: [&str; 4] = ["id", "lower", "upper", "size"];
+const COLUMNS: [Column; 4] =
+    [Column::Text("id"), Column::Number("lower"), Column::Number("upper"), Column::Number("size")];
 const BUFFERS_MAX: usize = 2_000_000;
 
 #[derive(clap::Args)]
@@ -26,7 +29,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let (mut ids, mut buffers, mut lines) = (Vec::new(), Vec::new(), HashMap::new());
-    table::read(&options.problem, &COLUMNS, |row| {
+    table::read(&options.problem, COLUMNS, |row| {
         let (id, time, bytes) = (row.text(0), row.number(1)?..row.number(2)?, row.number(3)?);
         ensure!(!id.is_empty(), "`id` must not be empty");
         ensure!(
@@ -64,11 +67,11 @@ pub fn run(options: &Options) -> Result<()> {
         );
         crate::check_apart(&options.problem, path)?;
         let mut rows = csv::Writer::from_writer(Vec::new());
-        rows.write_record(COLUMNS.iter().chain(&["offset"]))?;
+        rows.write_record(COLUMNS.map(Column::name).iter().chain(&["offset"]))?;
         for ((id, Lifetime { time, bytes }), offset) in ids.iter().zip(&buffers).zip(offsets) {
             rows.serialize((id, time.start, time.end, bytes, offset))?;
         }
-        std::fs::write(path, rows.into_inner()?)
+        user_file::write(path, rows.into_inner()?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let summary = match options.json {

@@ -11,12 +11,17 @@ use fencework::topology::Topology;
 use fencework::{Buffer, Device, Runtime, Stream};
 
 use crate::size;
-use crate::table::{self, Row};
+use crate::table::{self, Column, Row};
 
 /// The capacity where none is given, and the most: 16 TiB.
 const CAPACITY_MAX: u64 = 1 << 44;
 const STREAMS_MAX: usize = 1024;
-const COLUMNS: [&str; 4] = ["event", "id", "bytes", "stream"];
+const COLUMNS: [Column; 4] = [
+    Column::Choice("event", &["alloc", "free"]),
+    Column::Text("id"),
+    Column::Number("bytes"),
+    Column::Text("stream"),
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -107,7 +112,7 @@ pub fn run(options: &Options) -> Result<()> {
     let (device, streams, buffers) = (runtime.device(0)?, HashMap::new(), HashMap::new());
     let mut replay =
         Replay { device, streams, buffers, events: 0, live_bytes: 0, peak_live_bytes: 0 };
-    table::read(&options.trace, &COLUMNS, |row| replay.play(&row))?;
+    table::read(&options.trace, COLUMNS, |row| replay.play(row))?;
     runtime.shutdown()?;
 
     let Replay { events, peak_live_bytes, .. } = replay;

@@ -76,6 +76,7 @@ fn everyday_forms_give_the_same_result() {
     let forms = [
         format!("\u{feff}{}", TRACE.replace('\n', "\r\n")),
         TRACE.replace('\n', "\r"),
+        format!("{TRACE}#alloc,2,9000000,0\n# a comment\nTotal,,6000105,7\n"),
         format!("My trace\n\n{}", TRACE.replace(',', ";").replace('\n', ";\n;;\n")),
         TRACE.replace(',', "\t").to_uppercase().trim_end().into(),
         TRACE.lines().map(|line| format!("\"a, b\",{}\n", line.replace(',', " , "))).collect(),
@@ -83,6 +84,14 @@ fn everyday_forms_give_the_same_result() {
     for form in forms.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(peaks(&replay(form, &["--json"])), [3_000_005, 6 * MIB]);
     }
+}
+
+#[test]
+fn ids_that_resemble_comments_or_totals_are_replayed() {
+    let hashed = "id,event,bytes,stream\n#1,alloc,4096,0\nb,alloc,512,0\n";
+    assert_eq!(peaks(&replay(hashed, &["--json"]))[0], 4608);
+    let summed = format!("{HEADER}alloc,a,4,0\nalloc,b,4,0\nalloc,sum,8,0\n");
+    assert_eq!(peaks(&replay(summed, &["--json"]))[0], 16);
 }
 
 #[test]

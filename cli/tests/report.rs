@@ -203,3 +203,22 @@ fn a_browser_shows_labels_as_text_and_opens_a_million_events() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn numbers_may_be_decimals_or_text_and_a_slice_without_a_time_is_noted() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let report_of = |bytes: &str, start: &str| {
+        let about = r#"{"ph":"M","name":"fencework","args":{"format":1}}"#;
+        let slice = format!(
+            r#"{{"ph":"X","cat":"transfer","name":"copy","ts":{start},"dur":2,"args":{{"bytes":{bytes}}}}}"#
+        );
+        fs::write(folder.path().join("t.json"), format!("[{about},{slice}]")).unwrap();
+        report(folder.path(), &["t.json"])
+    };
+    let (_, plain) = report_of("4096", "5");
+    assert_ne!(report_of("0", "5").1, plain);
+    assert_eq!(report_of("4096.0", "5.0").1, plain);
+    assert_eq!(report_of(r#""4096""#, r#""5""#).1, plain);
+    assert!(report_of("4096", r#""NaN""#).0.err.contains("no number are left out: 1"));
+    Ok(())
+}

@@ -1,13 +1,13 @@
 //! Reads the events of a file in Chrome's trace format, as far as it goes.
 
 use std::fmt;
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::marker::PhantomData;
 use std::path::Path;
 
 use anyhow::{Result, bail};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use fencework::user_file;
 use serde::de::{
     DeserializeOwned, DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess,
     Visitor,
@@ -53,19 +53,34 @@ impl<'de, T: DeserializeOwned, F: FnMut(T)> Visitor<'de> for Events<'_, T, F> {
     }
 }
 
-fn open(path: &Path) -> std::io::Result<impl BufRead + use<>> {
-    Ok(BufReader::new(
-        DecodeReaderBytesBuilder::new()
-            .strip_bom(true)
-            .utf8_passthru(true)
-            .build(File::open(path)?),
-    ))
+/// A trace, which can be read several times.
+pub struct Source<'a> {
+    pub path: &'a Path,
+    /// A pipe gives its bytes only once, so they are kept.
+    piped: Option<Vec<u8>>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(path: &'a Path) -> Result<Self> {
+        let piped = user_file::is_pipe(path).then(|| user_file::read(path)).transpose()?;
+        Ok(Self { path, piped })
+    }
+
+    fn open(&self) -> std::io::Result<impl BufRead> {
+        let bytes: Box<dyn Read> = match &self.piped {
+            Some(bytes) => Box::new(&bytes[..]),
+            None => Box::new(user_file::open(self.path)?),
+        };
+        Ok(BufReader::new(
+            DecodeReaderBytesBuilder::new().strip_bom(true).utf8_passthru(true).build(bytes),
+        ))
+    }
 }
 
 /// The first event, if it is near the start.
-pub fn first<T: DeserializeOwned>(path: &Path) -> Option<T> {
+pub fn first<T: DeserializeOwned>(source: &Source) -> Option<T> {
     let (mut json, mut first) =
-        (serde_json::Deserializer::from_reader(open(path).ok()?.take(4096)), None);
+        (serde_json::Deserializer::from_reader(source.open().ok()?.take(4096)), None);
     _ = Events(&mut |event| _ = first.get_or_insert(event), PhantomData).deserialize(&mut json);
     first
 }
@@ -74,8 +89,11 @@ pub fn first<T: DeserializeOwned>(path: &Path) -> Option<T> {
 ///
 /// # Errors
 /// If the file has none, for another reason than that its list is empty.
-pub fn read<T: DeserializeOwned>(path: &Path, mut visit: impl FnMut(T)) -> Result<Option<String>> {
-    let (mut text, mut bytes, mut count) = (open(path)?, Vec::new(), 0u64);
+pub fn read<T: DeserializeOwned>(
+    source: &Source,
+    mut visit: impl FnMut(T),
+) -> Result<Option<String>> {
+    let (mut text, mut bytes, mut count) = (source.open()?, Vec::new(), 0u64);
     match text.fill_buf()? {
         [] => {
             bail!("the file is empty; its program may have ended before it had started a runtime")

@@ -2,16 +2,15 @@
 
 use std::collections::HashMap;
 use std::io::Write;
-use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 
-use super::file;
-use super::record::About;
+use super::file::{self, Source};
+use super::record::{self, About};
 
 /// Each file comes with the nanoseconds to add to its times. Processes and arrows are numbered anew.
-pub fn write(files: &[(&Path, About, u64)], out: &mut dyn Write) -> Result<()> {
+pub fn write(files: &[(Source, About, u64)], out: &mut dyn Write) -> Result<()> {
     let (mut pids, mut arrows, mut separator) = (HashMap::new(), HashMap::new(), "[");
     if files.iter().all(|(_, about, _)| about.is_ours) {
         let started = files.iter().filter_map(|(_, about, _)| about.started).min();
@@ -21,9 +20,9 @@ pub fn write(files: &[(&Path, About, u64)], out: &mut dyn Write) -> Result<()> {
         write!(out, "[{}", json!({"ph": "M", "pid": 0, "name": "fencework", "args": about}))?;
         separator = ",\n";
     }
-    for (number, &(path, _, shift)) in files.iter().enumerate() {
+    for (number, &(ref source, _, shift)) in files.iter().enumerate() {
         let mut written = Ok(());
-        file::read(path, |mut event: Map<String, Value>| {
+        file::read(source, |mut event: Map<String, Value>| {
             let is = |key: &str, text: &str| event.get(key).is_some_and(|value| value == text);
             let is_arrow = ["s", "t", "f"].iter().any(|phase| is("ph", phase));
             if written.is_err() || (is("ph", "M") && is("name", "fencework")) {
@@ -39,7 +38,7 @@ pub fn write(files: &[(&Path, About, u64)], out: &mut dyn Write) -> Result<()> {
                 }
             }
             if let Some((micros, time)) =
-                event.get_mut("ts").and_then(|time| Some((time.as_f64()?, time)))
+                event.get_mut("ts").and_then(|time| Some((record::number(time)?, time)))
             {
                 *time = (((micros * 1e3).round() + shift as f64) / 1e3).into();
             }

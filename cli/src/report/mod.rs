@@ -7,11 +7,12 @@ mod page;
 mod record;
 mod waits;
 
-use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use fencework::user_file;
+use file::Source;
 use record::{About, Record};
 
 use crate::check_apart;
@@ -38,9 +39,9 @@ pub fn run(Options { traces, output, merge }: &Options) -> Result<()> {
         output.display()
     );
     // And so has `report --merge *.json`.
-    if let Some(path) = merge {
+    if let Some(path) = merge.as_ref().filter(|path| path.is_file()) {
         ensure!(
-            !About::of(path)?.is_original,
+            !About::of(&Source::new(path)?)?.is_original,
             "--merge would overwrite the trace {}",
             path.display()
         );
@@ -49,21 +50,20 @@ pub fn run(Options { traces, output, merge }: &Options) -> Result<()> {
     let mut given = std::collections::HashSet::new();
     for path in traces.iter().filter(|&path| given.insert(path)) {
         [output].into_iter().chain(merge).try_for_each(|output| check_apart(path, output))?;
-        files.push((
-            path.as_path(),
-            About::of(path).with_context(|| path.display().to_string())?,
-            0,
-        ));
+        let name = || path.display().to_string();
+        let source = Source::new(path).with_context(name)?;
+        let about = About::of(&source).with_context(name)?;
+        files.push((source, about, 0));
     }
     let first = files.iter().filter_map(|(_, about, _)| about.started).min();
     let (mut record, mut unread) = (Record::default(), Vec::new());
     // A rank that died at once must not keep the others' traces from being seen.
-    files.retain_mut(|(path, about, shift)| {
+    files.retain_mut(|(source, about, shift)| {
         *shift =
             about.started.zip(first).map_or(0, |(own, first)| (own - first).min(1 << 50) * 1000);
         record
-            .read(path, *about, *shift)
-            .map_err(|why| unread.push(format!("{}: {why}", path.display())))
+            .read(source, *about, *shift)
+            .map_err(|why| unread.push(format!("{}: {why}", source.path.display())))
             .is_ok()
     });
     ensure!(!files.is_empty(), "{}", unread.join("\n"));
@@ -71,13 +71,13 @@ pub fn run(Options { traces, output, merge }: &Options) -> Result<()> {
     record.sort();
     record.notes.iter().for_each(|note| eprintln!("note: {note}"));
     let names = match &files[..] {
-        [(only, ..)] => only.display().to_string(),
+        [(only, ..)] => only.path.display().to_string(),
         several => format!("{} traces", several.len()),
     };
-    fs::write(output, page::render(&record, &names))
+    user_file::write(output, page::render(&record, &names))
         .with_context(|| format!("cannot write {}", output.display()))?;
     if let Some(path) = merge {
-        let merged = File::create(path).map_err(Into::into).and_then(|file| {
+        let merged = user_file::create(path).map_err(Into::into).and_then(|file| {
             let mut out = BufWriter::new(file);
             merge::write(&files, &mut out).and_then(|()| Ok(out.flush()?))
         });

@@ -1,14 +1,13 @@
 //! What some traces say, on one clock.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use fencework::trace::{Activity, Digest, FORMAT};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::file;
+use super::file::{self, Source};
 
 /// Other programs put numbers and text in each other's places, so each field takes anything.
 #[derive(Default, Deserialize)]
@@ -26,13 +25,30 @@ struct Event {
     args: Value,
 }
 
+impl Event {
+    /// Taking such a slice to start at zero would distort every total. One that has not ended has no `dur`.
+    fn is_timeless_slice(&self) -> bool {
+        let has_bad_duration = !self.dur.is_null() && number(&self.dur).is_none();
+        self.ph == "X" && (number(&self.ts).is_none() || has_bad_duration)
+    }
+}
+
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
+/// A tool that rewrites a trace may give a number a decimal point, or make it text.
+pub fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| text(value).parse().ok()).filter(|number| number.is_finite())
+}
+
+fn whole(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| number(value).map(|number| number as u64))
+}
+
 /// Of microseconds. It is below 2^62, so that sums do not overflow.
 fn nanos(value: &Value) -> u64 {
-    let micros = value.as_f64().or_else(|| text(value).parse().ok()).unwrap_or(0.0);
+    let micros = number(value).unwrap_or(0.0);
     ((micros * 1e3).round() as u64).min(1 << 62)
 }
 
@@ -119,17 +135,17 @@ struct Reading {
 }
 
 impl About {
-    pub fn of(path: &Path) -> Result<Self> {
-        let first =
-            file::first::<Event>(path).filter(|first| first.ph == "M" && first.name == "fencework");
+    pub fn of(source: &Source) -> Result<Self> {
+        let first = file::first::<Event>(source)
+            .filter(|first| first.ph == "M" && first.name == "fencework");
         let Some(Event { args, .. }) = first else { return Ok(Self::default()) };
         ensure!(
-            args["format"].as_u64() <= Some(FORMAT),
+            whole(&args["format"]) <= Some(FORMAT),
             "it is in format {}, which needs a newer fencework",
             args["format"]
         );
         Ok(Self {
-            started: args["started"].as_u64(),
+            started: whole(&args["started"]),
             is_virtual: args["clock"] == "virtual",
             is_ours: true,
             is_original: args.get("rank").is_some(),
@@ -139,18 +155,26 @@ impl About {
 
 impl Record {
     /// `shift` is in nanoseconds.
-    pub fn read(&mut self, path: &Path, about: About, shift: u64) -> Result<()> {
+    pub fn read(&mut self, source: &Source, about: About, shift: u64) -> Result<()> {
         let mut reading = Reading { shift, is_ours: about.is_ours, ..Reading::default() };
-        let flaw = file::read(path, |event| self.add(&mut reading, event))?;
+        let mut timeless_count = 0u64;
+        let flaw = file::read(source, |event: Event| match event.is_timeless_slice() {
+            true => timeless_count += 1,
+            false => self.add(&mut reading, event),
+        })?;
+        let timeless =
+            format!("slices whose `ts` or `dur` is no number are left out: {timeless_count}");
         let foreign = "it is not from fencework, so it has no lines and no buffers, and every slice counts as compute";
         let virtual_time = "its times are a simulation's";
         let notes = [
             flaw.as_deref(),
+            (timeless_count > 0).then_some(&timeless),
             (!about.is_ours).then_some(foreign),
             about.is_virtual.then_some(virtual_time),
         ];
-        self.notes
-            .extend(notes.into_iter().flatten().map(|note| format!("{}: {note}", path.display())));
+        self.notes.extend(
+            notes.into_iter().flatten().map(|note| format!("{}: {note}", source.path.display())),
+        );
         Ok(())
     }
 
@@ -257,7 +281,7 @@ impl Record {
         );
         let (link, bytes) = (
             self.words.number(args["link"].as_str().unwrap_or(name)),
-            args["bytes"].as_u64().unwrap_or(0),
+            whole(&args["bytes"]).unwrap_or(0),
         );
         let (name, site, held) =
             (self.words.number(name), self.words.number(site), nanos(&args["held"]));
@@ -287,7 +311,7 @@ impl Record {
                     device,
                     key,
                     kind,
-                    args["bytes"].as_u64().unwrap_or(0),
+                    whole(&args["bytes"]).unwrap_or(0),
                     text(&args["at"]),
                 );
                 reading.kinds.insert((device, key), kind.into());

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use fencework::Runtime;
 use fencework::sim::Simulation;
 use fencework::topology::{Space, Topology};
+use fencework::{Runtime, user_file};
 
 use crate::size;
 
@@ -68,7 +68,7 @@ pub fn run(options: &Options) -> Result<()> {
     };
     runtime.map(Runtime::shutdown).transpose()?;
     if let Some(path) = &options.svg {
-        svg::save(path, &picture::draw(&machine))
+        user_file::write(path, picture::draw(&machine).to_string())
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let text =
