@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Activity;
-use crate::{Error, ErrorKind, MemoryKind, Result};
+use crate::{Error, ErrorKind, MemoryKind, Result, user_file};
 
 /// The version of the traces that are written. It rises when a reader of the last one would misread a file.
 pub const FORMAT: u64 = 1;
@@ -69,7 +69,7 @@ fn unwritable(path: &Path, why: std::io::Error) -> Error {
 impl Chrome {
     pub fn create(path: &Path, rank: Option<usize>, is_simulated: bool) -> Result<Self> {
         let path = own_path(path, rank);
-        let file = Ok(File::create(&path).map_err(|why| unwritable(&path, why))?);
+        let file = Ok(user_file::create(&path).map_err(|why| unwritable(&path, why))?);
         let started = SystemTime::UNIX_EPOCH
             .elapsed()
             .ok()

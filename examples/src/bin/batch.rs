@@ -3,14 +3,13 @@
 //! The table is a constant, and goes to each device once. The file is read in batches while the
 //! devices work, so it may be far larger than any memory.
 
-use std::fs::File;
 use std::io::{BufReader, BufWriter, Write, stdout};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 use fencework::batch::{Column, Constant, Pipeline};
-use fencework::{Runtime, kernel};
+use fencework::{Runtime, kernel, user_file};
 use indicatif::ProgressBar;
 use npyz::{NpyFile, Order};
 
@@ -76,7 +75,7 @@ struct Matrix {
 impl Matrix {
     fn open(path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        let file = File::open(path).and_then(|file| NpyFile::new(BufReader::new(file)));
+        let file = user_file::open(path).and_then(|file| NpyFile::new(BufReader::new(file)));
         let file = file.with_context(|| format!("cannot read {name} as a .npy file"))?;
         let &[rows, width @ 1..=0xf_ffff] = file.shape() else {
             bail!(
@@ -143,6 +142,7 @@ fn main() -> Result<()> {
         .stage(squares, found, |chunk, squares, (nearest, distance)| {
             choose(chunk, squares, nearest, distance)
         })?
+        .depth(2)
         .on_progress(move |progress| shown.set_position(progress.rows_done));
 
     let (mut unread, mut out) = (Ok(()), BufWriter::new(stdout().lock()));

@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use fencework::topology::Topology;
 use fencework::{
-    Buffer, Group, Readback, Reduction, Result, Runtime, Variable, View, holds_buffers,
+    Buffer, Group, Readback, Reduction, Result, Runtime, Variable, View, holds_buffers, user_file,
 };
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use model::{CONTEXT, PARAMETERS};
@@ -109,7 +109,7 @@ fn sample(replica: &Replica, prompt: &[u8], random: &mut fastrand::Rng) -> Resul
 
 fn read_text(file: Option<&PathBuf>) -> anyhow::Result<Vec<u8>> {
     let Some(file) = file else { return Ok(include_bytes!("../../../../README.md").into()) };
-    let text = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let text = user_file::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     ensure!(!text.is_empty(), "{} is empty", file.display());
     ensure!(
         text.len() > CONTEXT,
