@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use fencework::{Device, Group, View};
+use fencework::{Device, Error, Fence, Group, View};
 use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Map, json};
@@ -37,7 +37,15 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
     Some(a.start.max(b.start)..a.end.min(b.end)).filter(|both| !both.is_empty())
 }
 
+/// Opening anything else, such as a named pipe, could block for good.
+pub fn check_regular(path: &Path) -> Result<()> {
+    let metadata = path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(metadata.is_file(), "{} is not a regular file", path.display());
+    Ok(())
+}
+
 fn map(path: &Path) -> Result<Mmap> {
+    check_regular(path)?;
     // SAFETY: these files are replaced whole, and never changed.
     let mapped = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
     mapped.with_context(|| format!("cannot read {}", path.display()))
@@ -215,7 +223,7 @@ pub fn save(
     world: &Group,
     (config, origin): (&Config, &str),
     state: &State,
-) -> fencework::Result<()> {
+) -> fencework::Result<Fence> {
     let mut parts = Vec::new();
     for (unit, Unit { holding, weights, mean, variance, .. }) in state.units.iter().enumerate() {
         for tensor in config.tensors(unit) {
@@ -253,9 +261,12 @@ pub fn save(
     let (mut header, path) =
         (json!(header).to_string().into_bytes(), file_of(folder, step, world.rank(), world.size()));
     header.resize(header.len().next_multiple_of(8), b' ');
-    path.parent().map(fs::create_dir_all).transpose()?;
+    let step_folder = path.with_file_name("");
+    fs::create_dir_all(&step_folder).map_err(|why| {
+        Error::user(format!("cannot make the folder {}: {why}", step_folder.display()))
+    })?;
     let mut checkpoint = world.device().checkpoint(path)?;
     checkpoint.add_bytes([&(header.len() as u64).to_le_bytes()[..], &header].concat());
     parts.iter().try_for_each(|(.., part)| checkpoint.add(part).map(drop))?;
-    checkpoint.commit().map(drop)
+    checkpoint.commit()
 }

@@ -8,6 +8,7 @@ mod model;
 mod modes;
 mod optimiser;
 mod product;
+mod saves;
 
 use std::collections::VecDeque;
 use std::io::{Write, stdout};
@@ -18,11 +19,12 @@ use anyhow::{Context, anyhow, ensure};
 use clap::{Parser, value_parser};
 use config::Config;
 use fencework::topology::Topology;
-use fencework::{Error, Group, Result, Runtime};
+use fencework::{Error, Group, Result, Runtime, user_file};
 use files::Pieces;
 use indicatif::HumanBytes;
 use model::Model;
 use modes::{Mode, Trainer};
+use saves::Saves;
 use serde_json::{Value, json};
 
 /// Fine-tunes GPT-2 on a text file, with AdamW and without dropout.
@@ -91,7 +93,8 @@ struct Start {
 }
 
 fn tokenize(file: &Path, tokenizer: &Path) -> anyhow::Result<Vec<u32>> {
-    let text = std::fs::read_to_string(file)
+    let bytes = user_file::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let text = String::from_utf8(bytes)
         .with_context(|| format!("cannot read {} as UTF-8 text", file.display()))?;
     ensure!(!text.contains('\0'), "{} is not UTF-8 text; it may be UTF-16", file.display());
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
@@ -195,6 +198,7 @@ fn train(rt: &Runtime, world: Group, options: &Options, start: &Start) -> Result
 
     let (mut graph, mut unread, mut losses, mut ends) =
         (None, VecDeque::new(), Vec::new(), Vec::new());
+    let mut saves = Saves::new(world.clone());
     for step in start.step + 1..=options.steps {
         let window = |sequence| {
             &start.tokens[((step as usize - 1) * sequences + sequence)
@@ -212,12 +216,11 @@ fn train(rt: &Runtime, world: Group, options: &Options, start: &Start) -> Result
             None => trainer.step(&mut state, &windows)?,
         };
         unread.push_back((step, loss));
-        if let Some(folder) = options
-            .checkpoints
-            .as_ref()
-            .filter(|_| step % options.save_every == 0 || step == options.steps)
-        {
-            files::save(folder, step, &world, (&config, &start.origin), &state)?;
+        if let Some(folder) = &options.checkpoints {
+            if step % options.save_every == 0 || step == options.steps {
+                saves.add(files::save(folder, step, &world, (&config, &start.origin), &state));
+            }
+            saves.check()?;
         }
         // The printed loss is a step behind, so that the devices always have work.
         for (step, loss) in unread.drain(..unread.len() - usize::from(step < options.steps)) {
@@ -233,6 +236,8 @@ fn train(rt: &Runtime, world: Group, options: &Options, start: &Start) -> Result
             }
         }
     }
+
+    saves.finish()?;
 
     let mut peaks = device.alloc::<u64>(world.size())?;
     world.all_gather_into(&device.upload(&[device.memory().peak_live])?, &mut peaks)?;
@@ -253,7 +258,6 @@ fn main() -> anyhow::Result<()> {
         None => Runtime::builder().detect(options.devices).build()?,
     };
     let summaries = rt.ranks(|world| train(&rt, world, &options, &start))?;
-    // It waits for the checkpoints, and reports any that has failed.
     rt.shutdown()?;
     if let Some(summary) = summaries[0].as_ref().filter(|_| options.json) {
         writeln!(stdout(), "{summary}")?;

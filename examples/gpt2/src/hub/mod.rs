@@ -1,13 +1,24 @@
 //! Finds a model's files: in a folder, or on the Hugging Face hub.
 
+#[cfg(feature = "hub")]
+mod download;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+#[cfg(feature = "hub")]
+use download::download;
+
+use crate::files::check_regular;
+
+const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 
 /// A hub's model is downloaded once, into the cache that Hugging Face's own tools use.
 pub fn folder_of(model: &str) -> Result<PathBuf> {
-    if Path::new(model).is_dir() {
-        return Ok(model.into());
+    let folder = Path::new(model);
+    if folder.is_dir() {
+        FILES.iter().try_for_each(|file| check_regular(&folder.join(file)))?;
+        return Ok(folder.into());
     }
     let is_plain = |part: &str| {
         part.starts_with(char::is_alphanumeric)
@@ -18,20 +29,6 @@ pub fn folder_of(model: &str) -> Result<PathBuf> {
         "{model} is no folder, and no model's name"
     );
     download(model).with_context(|| format!("{model} is no folder, and cannot be downloaded"))
-}
-
-#[cfg(feature = "hub")]
-fn download(model: &str) -> Result<PathBuf> {
-    const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
-
-    let (owner, name) = hf_hub::split_id(model);
-    let repository = hf_hub::HFClientSync::new()?.model(owner, name);
-    let mut path = PathBuf::new();
-    for file in FILES {
-        path = repository.download_file().filename(file).send()?;
-    }
-    path.pop();
-    Ok(path)
 }
 
 #[cfg(not(feature = "hub"))]

@@ -1,5 +1,9 @@
 //! A tiny GPT-2, in each mode and on each backend, against PyTorch's losses.
 
+mod disk;
+#[cfg(feature = "hub")]
+mod hub;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
