@@ -152,7 +152,8 @@ impl Job {
                 return Err(Error::new(ErrorKind::Unsupported, why));
             }
             return Ok(Box::new(move |link| {
-                link.patiently(move || rendezvous::mpi(&members, job.size, &key))
+                let patience = link.patience;
+                link.patiently(move || rendezvous::mpi(&members, job.size, &key, patience))
                     .map(|mpi| mpi as _)
             }));
         };

@@ -146,7 +146,7 @@ impl Rendezvous<'_> {
 
     pub fn through_mpi(&self, members: &[usize], job_size: usize) -> Result<Vec<u8>> {
         let mut bytes = self.own.map_or(vec![0; ID_BYTES], Vec::from);
-        let mut mpi = mpi(members, job_size, self.key)?;
+        let mut mpi = mpi(members, job_size, self.key, self.patience)?;
         let address = bytes.as_mut_ptr() as u64;
         let call = Call {
             verb: Verb::Broadcast(0),
@@ -172,14 +172,21 @@ pub(super) fn mpi(
     members: &[usize],
     job_size: usize,
     key: &str,
+    patience: Duration,
 ) -> Result<Box<dyn Communicator + Send>> {
-    Ok(Box::new(
-        fencework_devices::collective::mpi::Mpi::connect(members, job_size, fixed_hash(key) as u16)
-            .map_err(Error::from_backend)?,
-    ))
+    use fencework_devices::collective::mpi::Mpi;
+    match Mpi::connect(members, job_size, fixed_hash(key), patience).map_err(Error::from_backend)? {
+        Some(mpi) => Ok(Box::new(mpi)),
+        None => Err(timed_out(patience, "the other ranks to connect")),
+    }
 }
 
 #[cfg(not(feature = "mpi"))]
-pub(super) fn mpi(_: &[usize], _: usize, _: &str) -> Result<Box<dyn Communicator + Send>> {
+pub(super) fn mpi(
+    _: &[usize],
+    _: usize,
+    _: &str,
+    _: Duration,
+) -> Result<Box<dyn Communicator + Send>> {
     unreachable!("no job goes this way without the feature")
 }

@@ -1,37 +1,5 @@
 //! MPI, for host devices in several processes.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Barrier, Mutex, PoisonError, mpsc};
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
-
-use half::{bf16, f16};
-use mpi::ffi::{self, MPI_Comm, MPI_Request};
-use mpi::{Threading, environment};
-
-use super::{Call, Communicator, Ends, Number, Reduction, Verb, host};
-use crate::{Error, Result};
-
-/// MPI counts in an `int`.
-const PIECE_BYTES: u64 = 1 << 30;
-
-/// How long a rank that gives up still joins the others, if they turn out to have begun a call that blocks.
-const PARTING_TIME: Duration = Duration::from_secs(1);
-
-/// Communicators are numbered from 1, as they begin to connect.
-static NUMBERED: AtomicU64 = AtomicU64::new(0);
-/// The highest number of one that was given up, and of one that all of the job's processes connected.
-static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
-static CONNECTED_BY_ALL: AtomicU64 = AtomicU64::new(0);
-
-/// Whether no communicator has been given up since all processes were last known to be in step.
-fn is_in_step() -> bool {
-    GIVEN_UP.load(Ordering::Relaxed) < CONNECTED_BY_ALL.load(Ordering::Relaxed).max(1)
-}
-
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {
         match ffi::$function($($argument),*) {
@@ -41,42 +9,25 @@ macro_rules! call {
     };
 }
 
-/// Starts MPI, unless the program has. It must end on the thread that started it.
-fn initialize() -> Result<()> {
-    static ENDING: Barrier = Barrier::new(2);
-    extern "C" fn at_exit() {
-        // Ending MPI waits for the others. After a failure the process just exits, so that its launcher ends them.
-        if is_in_step() {
-            ENDING.wait();
-            ENDING.wait();
-        }
-    }
-    static THREADING: Mutex<Option<Threading>> = Mutex::new(None);
-    let mut threading = THREADING.lock().unwrap_or_else(PoisonError::into_inner);
-    if threading.is_none() {
-        let (report, reported) = mpsc::channel();
-        let own = move || {
-            let universe = mpi::initialize_with_threading(Threading::Multiple);
-            // SAFETY: the handler only waits for this thread.
-            universe.iter().for_each(|_| _ = unsafe { libc::atexit(at_exit) });
-            _ = report.send(environment::threading_support());
-            if universe.is_some() {
-                ENDING.wait();
-                drop(universe);
-                ENDING.wait();
-            }
-        };
-        thread::Builder::new()
-            .name("fencework-mpi".into())
-            .spawn(own)
-            .map_err(|why| Error::Unavailable(format!("cannot start a thread for MPI: {why}")))?;
-        *threading = reported.recv().ok();
-    }
-    match *threading {
-        Some(Threading::Multiple) => Ok(()),
-        _ => Err(Error::Unavailable("MPI must run with MPI_THREAD_MULTIPLE".into())),
-    }
-}
+mod connecting;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::time::{Duration, Instant};
+use std::{ptr, thread};
+
+use half::{bf16, f16};
+use mpi::ffi::{self, MPI_Comm, MPI_Request};
+
+use super::{Call, Communicator, Ends, Number, Reduction, Verb, host};
+use crate::{Error, Result};
+
+/// MPI counts in an `int`.
+const PIECE_BYTES: u64 = 1 << 30;
+
+/// How long a rank that gives up still joins the others, if they turn out to have begun a call that blocks.
+const PARTING_TIME: Duration = Duration::from_secs(1);
 
 /// `MPI_IN_PLACE`, a macro that the bindings lack. It is 1 in Open MPI, whose handles are pointers,
 /// and -1 in MPICH and its kin, whose handles are integers.
@@ -112,48 +63,35 @@ pub struct Mpi {
 unsafe impl Send for Mpi {}
 
 impl Mpi {
-    /// Blocks until all `members`, which are ranks of the job, have called it with the same `tag`.
-    pub fn connect(members: &[usize], job_size: usize, tag: u16) -> Result<Self> {
-        let number = NUMBERED.fetch_add(1, Ordering::Relaxed) + 1;
-        initialize()?;
-        // Every MPI has tags of 15 bits.
-        let tag = c_int::from(tag >> 1);
-        let members = Vec::from_iter(members.iter().map(|&member| member as c_int));
-        // SAFETY: MPI has started, and each handle is made before it is used.
-        unsafe {
-            let (mut world, mut group, mut communicator) =
-                (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL, ffi::RSMPI_COMM_NULL);
-            let (mut found, mut rank) = (0, 0);
-            call!(MPI_Comm_size(ffi::RSMPI_COMM_WORLD, &mut found))?;
-            if found as usize != job_size {
-                let why = format!(
-                    "the launcher has started {job_size} processes, but MPI sees {found}; use this MPI's own mpirun, or srun --mpi=pmix"
-                );
-                return Err(Error::Unavailable(why));
-            }
-            call!(MPI_Comm_group(ffi::RSMPI_COMM_WORLD, &mut world))?;
-            call!(MPI_Group_incl(world, members.len() as c_int, members.as_ptr(), &mut group))?;
-            call!(MPI_Comm_create_group(ffi::RSMPI_COMM_WORLD, group, tag, &mut communicator))?;
-            call!(MPI_Group_free(&mut group)).and(call!(MPI_Group_free(&mut world)))?;
-            call!(MPI_Comm_set_errhandler(communicator, ffi::RSMPI_ERRORS_RETURN))?;
-            call!(MPI_Comm_rank(communicator, &mut rank))?;
-            if members.len() == job_size {
-                CONNECTED_BY_ALL.fetch_max(number, Ordering::Relaxed);
-            }
-            Ok(Self {
-                communicator,
-                rank: rank as usize,
-                size: members.len(),
-                number,
-                tag,
-                requests: Vec::new(),
-                unposted: BTreeMap::new(),
-                blocking: Vec::new(),
-                scratch: Vec::new(),
-                staged: Vec::new(),
-                is_closed: false,
-            })
-        }
+    /// Blocks until all `members`, which are ranks of the job, have called it with the same `key`. It returns
+    /// `None` if they have not within `patience`.
+    pub fn connect(
+        members: &[usize],
+        job_size: usize,
+        key: u64,
+        patience: Duration,
+    ) -> Result<Option<Self>> {
+        let number = connecting::next_number();
+        let Some(communicator) = connecting::connect(number, members, job_size, key, patience)?
+        else {
+            return Ok(None);
+        };
+        let mut rank = 0;
+        // SAFETY: the communicator has just been made.
+        unsafe { call!(MPI_Comm_rank(communicator, &mut rank)) }?;
+        Ok(Some(Self {
+            communicator,
+            rank: rank as usize,
+            size: members.len(),
+            number,
+            tag: connecting::tag_of(key),
+            requests: Vec::new(),
+            unposted: BTreeMap::new(),
+            blocking: Vec::new(),
+            scratch: Vec::new(),
+            staged: Vec::new(),
+            is_closed: false,
+        }))
     }
 
     /// # Safety
@@ -448,7 +386,7 @@ impl Drop for Mpi {
         if self.is_closed {
             return;
         }
-        GIVEN_UP.fetch_max(self.number, Ordering::Relaxed);
+        connecting::note_given_up(self.number);
         let start = Instant::now();
         while !self.blocking.is_empty()
             && start.elapsed() < PARTING_TIME
