@@ -66,10 +66,12 @@ impl Member {
             .iter()
             .zip(&regions)
             .map(|(argument, region)| Use::new::<u8>(region, argument.mode));
-        let mut fence = self.post(queue, name, &Vec::from_iter(detoured), posting)?;
+        let operation = self.post(queue, name, &Vec::from_iter(detoured), posting)?;
+        // The operation's own fence is among them, so that cancelling the whole fails it on every rank.
+        let mut fences = vec![operation.clone()];
         for (argument, copy) in pairs().filter(|(argument, _)| argument.mode != Mode::Read) {
-            fence = queue.after(fence).hop(View::of(copy), View::of(argument.region))?;
+            fences.push(queue.after(&operation).hop(View::of(copy), View::of(argument.region))?);
         }
-        Ok(fence)
+        Ok(Fence::all(fences))
     }
 }

@@ -25,7 +25,7 @@ on_every_backend!(
     graphs_hold_collectives,
     misuse_is_refused,
 );
-fencework_integration::on_targets!([cuda Cuda]: foreign_memory_takes_part);
+fencework_integration::on_targets!([cuda Cuda]: foreign_memory_takes_part, a_collective_on_foreign_memory_is_cancelled_on_every_rank);
 
 fn start<const N: usize>(lab: &Lab, timeout: Option<u64>) -> Result<(Runtime, [Group; N])> {
     let timeout = Duration::from_millis(timeout.unwrap_or(100_000));
@@ -265,5 +265,18 @@ fn foreign_memory_takes_part(lab: &Lab) -> Result<()> {
         Ok(found)
     })?;
     assert_eq!(found, [[3, 1, 1, 2, 10, 1, 2, 1], [3, 1, 1, 2, 10, 2, 1, 2]]);
+    rt.shutdown()
+}
+
+fn a_collective_on_foreign_memory_is_cancelled_on_every_rank(lab: &Lab) -> Result<()> {
+    let (rt, [first, second]) = start(lab, None)?;
+    let stream = fencework_integration::lab::foreign_stream(&first.device());
+    let mut adopted = first.device().adopt_cuda(stream.clone_htod(&[1u64]).unwrap())?;
+    let gate = rt.semaphore(0);
+    first.after(gate.at(1)).all_reduce(&mut adopted, Sum)?.cancel();
+    let other = second.all_reduce(&mut second.device().full(1u64, 1)?, Sum)?;
+    gate.signal(1)?;
+    assert_fails!(other.wait(), Cancelled);
+    drop(adopted);
     rt.shutdown()
 }
