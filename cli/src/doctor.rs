@@ -10,7 +10,7 @@ use fencework::{Backend, Buffer, ErrorKind, Job, Reduction, Runtime, kernel, set
 /// For each trial, and for ranks to find each other.
 const PATIENCE: Duration = Duration::from_secs(60);
 const LEN: usize = 1 << 16;
-const LAUNCHERS_PREFIXES: [&str; 13] = [
+const LAUNCHERS_PREFIXES: [&str; 19] = [
     "RANK",
     "LOCAL_RANK",
     "WORLD_SIZE",
@@ -18,6 +18,12 @@ const LAUNCHERS_PREFIXES: [&str; 13] = [
     "TORCHELASTIC_RUN_ID",
     "OMPI_COMM_WORLD_",
     "PMI_",
+    "PMIX_RANK",
+    "MV2_COMM_WORLD_",
+    "JSM_NAMESPACE_",
+    "FLUX_TASK_",
+    "FLUX_JOB_SIZE",
+    "PALS_RANKID",
     "SLURM_PROCID",
     "SLURM_LOCALID",
     "SLURM_STEP_NUM_TASKS",
