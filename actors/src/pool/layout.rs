@@ -7,10 +7,11 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::geometry::{Geometry, Growth, PageTable, Room, segment_of, segment_start};
+use super::holes::Hole;
 use super::pieces::{Change, PieceId, Pieces};
 use super::search::{SEARCH_STEPS, SETTLED_AGE};
 use super::{Need, Past};
-use crate::timeline::Points;
+use crate::timeline::{Point, Points};
 
 /// The latest frees are kept out of the holes, since the next request often has their size.
 const RECENT_MAX: usize = 8;
@@ -275,17 +276,33 @@ impl Layout {
         }
     }
 
-    /// The free ranges whose uses have not completed, in order.
+    /// The free ranges whose uses have not completed, in order. It has all that lie on a page with
+    /// no live block, and leaves out the many short holes between live ones.
     pub fn pending(&self) -> Vec<(Range<u64>, &Points)> {
-        let pending = self
-            .pieces
-            .all
-            .iter()
-            .filter(|(_, piece)| !piece.past.uses.iter().all(|point| point.is_complete()));
+        let mut ids = Vec::new();
+        for arena in 0..self.pieces.arenas.len() {
+            for hole in self.holes_with_whole_pages(arena) {
+                ids.extend(self.pieces.upward(hole.first));
+            }
+        }
+        for &id in &self.recent {
+            ids.extend(self.pieces.upward(id));
+            ids.extend(self.pieces.downward_from(id));
+        }
+        let pieces = ids.into_iter().map(|id| &self.pieces[id]);
+        let pending = pieces.filter(|piece| !piece.past.uses.iter().all(Point::is_complete));
         let mut pending =
-            Vec::from_iter(pending.map(|(_, piece)| (piece.range.clone(), &piece.past.uses)));
+            Vec::from_iter(pending.map(|piece| (piece.range.clone(), &piece.past.uses)));
         pending.sort_unstable_by_key(|(range, _)| range.start);
+        pending.dedup_by_key(|(range, _)| range.start);
         pending
+    }
+
+    /// The holes that may fill a page, shortest first. The top one may, with the fresh addresses.
+    pub fn holes_with_whole_pages(&self, arena: usize) -> impl Iterator<Item = Hole> {
+        let page_bytes = self.geometry.page_bytes;
+        let short_top = self.pieces.top_hole(arena).filter(|top| top.bytes < page_bytes);
+        short_top.into_iter().chain(self.pieces.arenas[arena].holes.fitting(page_bytes))
     }
 
     fn open(&mut self, id: PieceId) {

@@ -84,14 +84,19 @@ impl Pieces {
         id.filter(|&id| self[id].is_in_hole)
     }
 
-    /// From `id` to the end of its hole.
+    /// From `id` to the end of the hole that it is in, or that starts just above it.
     pub fn upward(&self, id: PieceId) -> impl Iterator<Item = PieceId> {
         successors(Some(id), |&id| self.in_hole(self[id].after))
     }
 
     /// From the end of a hole to its start.
     pub fn downward(&self, hole: Hole) -> impl Iterator<Item = PieceId> {
-        successors(Some(self[hole.first].other_end), |&id| self.in_hole(self[id].before))
+        self.downward_from(self[hole.first].other_end)
+    }
+
+    /// From `id` to the start of the hole that it is in, or that ends just below it.
+    pub fn downward_from(&self, id: PieceId) -> impl Iterator<Item = PieceId> {
+        successors(Some(id), |&id| self.in_hole(self[id].before))
     }
 
     fn hole_from(&self, first: PieceId) -> Hole {

@@ -275,10 +275,7 @@ impl<'a> Search<'a> {
                     end
                 }
             };
-            let short_top =
-                layout.pieces.top_hole(number).filter(|top| top.bytes < geometry.page_bytes);
-            let holes = short_top.into_iter().chain(arena.holes.fitting(geometry.page_bytes));
-            holes.map(|hole| hole.range()).flat_map(move |hole| {
+            layout.holes_with_whole_pages(number).map(|hole| hole.range()).flat_map(move |hole| {
                 geometry.pages(&hole).filter(move |&page| {
                     hole.start <= page && page + geometry.page_bytes <= reach(hole.end)
                 })

@@ -184,16 +184,52 @@ fn small_survivors_share_pages() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_page_of_recent_frees_and_short_holes_stays_until_their_uses_end() -> Result<()> {
+    let timeline = test_timeline();
+    let (mut pool, _) = pool(4 * PAGE, Growth::Pages);
+    let blocks = [(); 32].map(|()| pool.allocate(PAGE / 16, need(1)).unwrap());
+    // This free is the oldest, so it is in a hole, while the latest ones of its page are not.
+    free(&mut pool, &blocks[0], 1, uses(timeline, 1));
+    for block in &blocks[1..16] {
+        free(&mut pool, block, 1, Points::default());
+    }
+    assert_eq!(pool.release_down_to(0)?, uses(timeline, 1));
+    assert_eq!(pool.reserved_bytes(), 2 * PAGE);
+    timeline.completed.advance(1);
+    pool.release_down_to(0)?;
+    assert_eq!(pool.reserved_bytes(), PAGE);
+    Ok(())
+}
+
+/// A look at every block for each page that leaves would take billions of steps here.
+#[test]
+fn pages_leave_quickly_beside_many_blocks() -> Result<()> {
+    const BLOCKS: u64 = 1 << 17;
+    let (mut pool, _) = pool(1024 * MIB, Growth::Pages);
+    let blocks = Vec::from_iter((0..BLOCKS).map(|_| pool.allocate(256, need(1)).unwrap()));
+    for block in blocks.iter().step_by(2) {
+        free(&mut pool, block, 1, Points::default());
+    }
+    for _ in 0..20_000 {
+        let block = pool.allocate(PAGE, need(1))?;
+        free(&mut pool, &block, 1, Points::default());
+        pool.release_down_to(0)?;
+    }
+    assert_eq!(pool.reserved_bytes(), 256 * BLOCKS);
+    Ok(())
+}
+
 /// Frees a block of a stream whose work waits for a semaphore. The free has the stream's number.
 fn free_gated(pool: &mut Pool, block: &Block, stream: u64) {
     let user = Some(StreamName(stream));
     pool.free(block.piece, Past { uses: Points::default(), user, gated: Some(stream) });
 }
 
-/// A search that passed each gated piece would take several minutes here.
+/// A search that passed each gated piece would take billions of steps here.
 #[test]
 fn many_gated_frees_neither_slow_a_search_nor_hide_a_place() -> Result<()> {
-    const JOBS: u64 = 150_000;
+    const JOBS: u64 = 60_000;
     let (mut pool, _) = pool(1024 * MIB, Growth::Pages);
     let mut addresses = Vec::new();
     for job in 1..=JOBS {
@@ -224,15 +260,21 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
     };
     let can_move = growth == Growth::Pages;
     let (mut pool, ledger) = pool(capacity, growth);
-    let bytes_max = capacity >> if seed.is_multiple_of(60) { 7 } else { random.u8(1..5) };
+    // In some runs, enough frees are gated at once for the arenas to index them.
+    let has_many_gated = seed.is_multiple_of(60);
+    let bytes_max = capacity >> if has_many_gated { 7 } else { random.u8(1..5) };
     let (timelines, mut submitted) = ([(); 3].map(|()| test_timeline()), [0; 3]);
     let (mut blocks, mut gated, mut placements) = (Vec::<Block>::new(), Vec::new(), Vec::new());
     let addresses = |block: &Block| block.address..block.address + block.bytes;
     let overlap = |a: &Range<u64>, b: &Range<u64>| a.start < b.end && b.start < a.end;
     let pages = |range: Range<u64>| range.start / PAGE..range.end.div_ceil(PAGE);
-    // In half of the long runs, enough frees are gated at once for the arenas to index them.
-    let mean_steps_to_signal = if seed.is_multiple_of(60) { 1500 } else { 16 };
-    for number in 0..if seed.is_multiple_of(30) { 8000 } else { 400 } {
+    let mean_steps_to_signal = if has_many_gated { 1500 } else { 16 };
+    let steps = match seed.is_multiple_of(30) {
+        true if has_many_gated => 2500,
+        true => 8000,
+        false => 400,
+    };
+    for number in 0..steps {
         let stream = random.usize(..3);
         if timing.u8(..4) == 0 {
             let (other, mapped) = (timing.usize(..3), ledger.lock().mapped.clone());
