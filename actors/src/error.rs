@@ -180,14 +180,23 @@ impl Error {
         self.edited(|new| new.message = format!("{context}: {}", new.message))
     }
 
+    /// A [summary](Self::summary) has the text of this many failures.
+    pub(crate) const LISTED_MAX: usize = 10;
+
     /// The first of `failures`, which also tells of the others.
     pub(crate) fn summary(failures: Vec<Self>) -> Option<Self> {
-        const LISTED_MAX: usize = 9;
+        Self::summary_with_count(&failures, 0)
+    }
+
+    /// As [`summary`](Self::summary), where there were `unlisted` further failures.
+    pub(crate) fn summary_with_count(failures: &[Self], unlisted: u64) -> Option<Self> {
         let (first, others) = failures.split_first()?;
+        let (listed, counted) = others.split_at(others.len().min(Self::LISTED_MAX - 1));
         let mut postscript: String =
-            others.iter().take(LISTED_MAX).map(|other| format!("\nand also: {other}")).collect();
-        if others.len() > LISTED_MAX {
-            postscript += &format!("\nand {} more", others.len() - LISTED_MAX);
+            listed.iter().map(|other| format!("\nand also: {other}")).collect();
+        let more = unlisted + counted.len() as u64;
+        if more > 0 {
+            postscript += &format!("\nand {more} more");
         }
         Some(first.edited(|new| new.postscript += &postscript))
     }
@@ -247,6 +256,16 @@ impl Error {
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// It is the same for an error and its clones.
+    pub(crate) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Whether a clone of this error exists.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 }
 

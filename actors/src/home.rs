@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
 
+use crate::ledger::FailureAllowance;
 use crate::runtime::Core;
 use crate::sim::Engine;
 use crate::trace::Tracer;
@@ -26,6 +27,7 @@ pub(crate) struct Home {
     pub engine: OnceLock<Weak<Engine>>,
     pub core: OnceLock<Weak<Core>>,
     pub tracer: Option<Arc<Tracer>>,
+    pub failure_allowance: FailureAllowance,
     forks: u64,
 }
 
@@ -43,6 +45,7 @@ impl Home {
             engine: OnceLock::new(),
             core: OnceLock::new(),
             tracer: None,
+            failure_allowance: FailureAllowance::default(),
             forks: FORKS.load(Ordering::Relaxed),
         }
     }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use crate::fence::Run;
 use crate::graph::recording;
 use crate::home::Home;
-use crate::timeline::Timeline;
-use crate::{Error, Fence, Result};
+use crate::timeline::{Claim, Timeline};
+use crate::{Error, ErrorKind, Fence, Result};
 
 thread_local! {
     /// The length of `SCOPES`, which is cheaper to read.
@@ -33,7 +33,7 @@ struct Scope {
 }
 
 impl Scope {
-    fn note(&mut self, timeline: &Arc<Timeline>, first: u64, last: u64) {
+    fn note(&mut self, timeline: &Claim, first: u64, last: u64) {
         let is_same = |run: &Run| Arc::ptr_eq(&run.timeline, timeline);
         let among_first =
             || self.runs[..self.runs.len().min(SCANNED_MAX)].iter().rposition(is_same);
@@ -48,12 +48,7 @@ impl Scope {
                 if self.runs.len() >= SCANNED_MAX {
                     self.latest.insert(timeline.id, self.runs.len());
                 }
-                self.runs.push(Run {
-                    timeline: Arc::clone(timeline),
-                    first,
-                    last,
-                    is_followed: false,
-                });
+                self.runs.push(Run { timeline: timeline.clone(), first, last, is_followed: false });
             }
         }
     }
@@ -79,11 +74,18 @@ pub(crate) fn enclosing_waits(home: &Arc<Home>) -> Fence {
         .unwrap_or_default()
 }
 
+/// Counts a point that is no stream's toward this thread's invocation, such as a recorded node.
+pub(crate) fn note(timeline: &Arc<Timeline>, value: u64) {
+    if DEPTH.get() > 0 {
+        note_operation(&Arc::clone(timeline).into(), value);
+    }
+}
+
 /// Counts an operation toward this thread's invocation.
 #[inline]
-pub(crate) fn note(timeline: &Arc<Timeline>, value: u64) {
+pub(crate) fn note_operation(timeline: &Claim, value: u64) {
     #[inline(never)]
-    fn note_inside(timeline: &Arc<Timeline>, value: u64) {
+    fn note_inside(timeline: &Claim, value: u64) {
         with_innermost(&timeline.home, |scope| scope.note(timeline, value, value));
     }
     if DEPTH.get() > 0 {
@@ -125,6 +127,10 @@ impl Invocation {
     #[track_caller]
     pub fn begin(home: &Arc<Home>, name: &'static str, after: Fence) -> Result<Self> {
         home.check_caller()?;
+        if SCOPES.try_with(|_| ()).is_err() {
+            let why = "an invocation cannot begin on a thread that is ending";
+            return Err(Error::here(ErrorKind::InvalidUse, why));
+        }
         after.for_each_part(home, &mut |_| {})?;
         let after = if has_waits() { Fence::all([enclosing_waits(home), after]) } else { after };
         let scope =

@@ -217,9 +217,9 @@ impl Queue {
         }
         if let Some(lane) = terms.plain_lane(call)
             // SAFETY: the work is not used again if it was sent.
-            && let Some((timeline, value)) = unsafe { device.submit_usual(call, lane, Payload::of(&work)) }
+            && let Some((claim, value)) = unsafe { device.submit_usual(call, lane, Payload::of(&work)) }
         {
-            return Ok(Fence::point(timeline, value));
+            return Ok(Fence::claimed(claim, value));
         }
         if recording::is_active() {
             return self.record(device, call, ManuallyDrop::into_inner(work));

@@ -1,9 +1,11 @@
 //! What the tests and benchmarks of fencework share.
 
+pub mod heap;
 pub mod kernels;
 pub mod lab;
 pub mod programs;
 pub mod ranks;
+pub mod repeats;
 pub mod standin;
 pub mod statistics;
 

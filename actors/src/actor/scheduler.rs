@@ -92,8 +92,8 @@ pub(crate) struct Scheduler {
     sitting_out: usize,
     mail: Mail,
     pub device: Arc<DeviceState>,
-    /// Keeps alive the timelines and slots of all devices, which our messages point to.
-    _core: Arc<Core>,
+    /// It keeps alive the timelines and slots of all devices, which our messages point to.
+    core: Arc<Core>,
 }
 
 impl Scheduler {
@@ -124,7 +124,7 @@ impl Scheduler {
             sitting_out: 0,
             mail,
             device,
-            _core: Arc::clone(core),
+            core: Arc::clone(core),
         };
         scheduler.read_mail();
         Ok(scheduler)
@@ -204,6 +204,9 @@ impl Scheduler {
             self.lose_device();
             turn.steps += 1;
         }
+        if turn.steps > 0 && self.device.home.failure_allowance.take_search() {
+            self.core.forget_failures();
+        }
         turn
     }
 
@@ -236,7 +239,7 @@ impl Scheduler {
         self.watched.retain(|&index| {
             let lane = &mut self.lanes[index];
             if !std::mem::take(&mut lane.has_moved) {
-                lane.arm(&mut self.context, |taken| device.park(index + 1, taken));
+                lane.arm(&mut self.context, |reader| device.park(index + 1, reader));
             }
             is_busy |= !lane.is_armed;
             lane.is_watched = !lane.is_armed || lane.is_in_flight();
@@ -245,7 +248,7 @@ impl Scheduler {
         self.memory.tidy(&mut self.context, !is_busy && self.watched.is_empty());
         // A fault is dealt with in a turn.
         is_busy |= self.context.fault.is_some() && self.context.lost.is_none();
-        if is_busy || !device.park(MEMORY_LANE, self.memory.reader.taken()) {
+        if is_busy || !device.park(MEMORY_LANE, &mut self.memory.reader) {
             Rest::Busy
         } else if self.watched.is_empty() {
             Rest::Idle

@@ -1,8 +1,10 @@
 //! The actix actor around a [`Scheduler`]: its thread, its clock and its sleep.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix::{Actor, ActorContext, AsyncContext, Context, Handler, Message};
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler, Message};
+use tokio::sync::Notify;
 
 use super::Scheduler;
 use super::scheduler::Rest;
@@ -41,8 +43,9 @@ pub(crate) struct Stop(pub std::sync::mpsc::Sender<()>);
 impl DeviceActor {
     pub fn new(scheduler: Option<Scheduler>, context: &mut Context<Self>) -> Self {
         if let Some(scheduler) = &scheduler {
-            let address = context.address();
-            scheduler.device.bell.connect(move || address.do_send(Wake));
+            let rung = Arc::new(Notify::new());
+            tokio::spawn(relay_rings(Arc::clone(&rung), context.address()));
+            scheduler.device.bell.connect(move || rung.notify_one());
         }
         Self { scheduler, budget: 1, moved_at: Instant::now() }
     }
@@ -88,6 +91,16 @@ impl DeviceActor {
                 }
             }
         }
+    }
+}
+
+/// Sends the actor a message for each ring. The caller that rings cannot send it, since actix wakes
+/// its actors through a thread-local of tokio's, which is gone while a thread or the process ends.
+/// A task of tokio's own can be woken at any time.
+async fn relay_rings(rung: Arc<Notify>, actor: Addr<DeviceActor>) {
+    loop {
+        rung.notified().await;
+        actor.do_send(Wake);
     }
 }
 

@@ -133,6 +133,10 @@ impl Waiter {
         // With no event, or one that the driver refuses since its GPU is lost, completion will do.
         let (value, event) = events.covering(point.value).ok_or(Blocker::Incomplete(point))?;
         streams.wait(self.stream, &event).map_err(|_| Blocker::Incomplete(point))?;
+        // The list only saves repeated waits, so it is kept short enough to search.
+        if self.awaited.len() == Points::SEARCHED_MAX {
+            self.awaited.clear();
+        }
         self.awaited.add(Point { value, ..point });
         Ok(())
     }

@@ -1,119 +1,182 @@
-//! Fences made of other fences. They are kept flat and small, so that folding a million of them
-//! into one with `all` takes neither a deep stack nor a long list.
+//! Makes one fence of several.
+//!
+//! A small fence is simplified at once: members that have resolved go, nested fences of the same
+//! rule are opened, and consecutive operations merge. A large one is only wrapped, and simplified
+//! when it has doubled. So folding fences into one takes linear time, and keeps little that has ended.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
+use super::combined::{Combined, Rule, Size, Walk};
 use super::{Fence, Run, Shape};
-use crate::Result;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Rule {
-    All,
-    Any,
+/// A fence with no more members than this is always simplified.
+const SMALL_MAX: usize = 16;
+
+pub(super) fn all(fences: &[Fence]) -> Fence {
+    let mut members = Members::of(Rule::All, fences);
+    members.merge_runs();
+    members.into_fence(None)
 }
 
-pub(super) struct Combined {
-    pub rule: Rule,
-    pub members: Vec<Fence>,
-    pub invocation: Option<&'static str>,
-    /// The first outcome seen, which members that resolve later must not change.
-    verdict: OnceLock<Result<()>>,
-}
-
-impl Combined {
-    pub fn outcome(&self) -> Option<Result<()>> {
-        if let Some(verdict) = self.verdict.get() {
-            return Some(verdict.clone());
-        }
-        let (mut successes, mut failure) = (0, None);
-        for outcome in self.members.iter().filter_map(Fence::outcome) {
-            match outcome {
-                Ok(()) => successes += 1,
-                Err(error) => failure = failure.or(Some(error)),
-            }
-        }
-        let needed = if self.rule == Rule::All { self.members.len() } else { 1 };
-        let verdict = failure.map(Err).or((successes >= needed).then_some(Ok(())))?;
-        Some(self.verdict.get_or_init(|| verdict).clone())
+pub(super) fn any(fences: &[Fence]) -> Fence {
+    let mut members = Members::of(Rule::Any, fences);
+    if let Some(failed) = members.failed {
+        return failed;
     }
-}
-
-fn combined(rule: Rule, mut members: Vec<Fence>, invocation: Option<&'static str>) -> Fence {
-    match members.len() {
-        0 => Fence::default(),
-        1 if invocation.is_none() => members.remove(0),
-        _ => Fence(Shape::Many(Arc::new(Combined {
-            rule,
-            members,
-            invocation,
-            verdict: OnceLock::new(),
-        }))),
+    if members.has_success {
+        return Fence::default();
     }
-}
-
-/// The members of `fence` if it is combined by `rule`, or else itself.
-fn flatten(fence: Fence, rule: Rule) -> impl Iterator<Item = Fence> {
-    let (own, members) = match &fence.0 {
-        Shape::Many(many)
-            if many.rule == rule && (rule == Rule::All || many.verdict.get().is_none()) =>
-        {
-            (None, many.members.clone())
-        }
-        _ => (Some(fence), Vec::new()),
-    };
-    own.into_iter().chain(members)
+    let mut known = FxHashSet::default();
+    members.runs.retain(|run| known.insert((run.timeline.id, run.first, run.last)));
+    members.into_fence(None)
 }
 
 /// The runs have just been submitted, and are merged already, so they are not looked at.
 pub(super) fn invocation(name: &'static str, after: Fence, runs: Vec<Run>) -> Fence {
-    let mut members = if after.is_empty() { Vec::new() } else { all_members([after].into_iter()) };
-    for member in &mut members {
-        if let Shape::One(run) = &mut member.0 {
+    let mut members = Members::new(Rule::All);
+    if after.is_empty() {
+        members.runs = runs;
+    } else {
+        members.add_simplified(&[after]);
+        members.merge_runs();
+        for run in &mut members.runs {
             run.is_followed = true;
         }
+        members.runs.extend(runs);
     }
-    members.extend(runs.into_iter().map(|run| Fence(Shape::One(run))));
-    combined(Rule::All, members, Some(name))
+    members.into_fence(Some(name))
 }
 
-pub(super) fn all(fences: impl Iterator<Item = Fence>) -> Fence {
-    combined(Rule::All, all_members(fences), None)
+/// The members of a fence that is being made.
+struct Members {
+    rule: Rule,
+    runs: Vec<Run>,
+    inner: Vec<Arc<Combined>>,
+    /// The first member that has failed, which decides the outcome.
+    failed: Option<Fence>,
+    has_success: bool,
+    /// It is `None` if the members have been simplified, and are to be counted anew.
+    size: Option<Size>,
 }
 
-fn all_members(fences: impl Iterator<Item = Fence>) -> Vec<Fence> {
-    let (mut runs, mut members, mut failed) = (Vec::<Run>::new(), Vec::new(), None);
-    for fence in fences.flat_map(|fence| flatten(fence, Rule::All)) {
-        match (fence.outcome(), fence.0) {
-            (Some(Ok(())), _) => {}
-            // One decides the outcome. The pending ones are kept for work that follows the fence.
-            (Some(Err(_)), shape) => _ = failed.get_or_insert(Fence(shape)),
-            (None, Shape::One(run)) => runs.push(run),
-            (None, shape) => members.push(Fence(shape)),
+impl Members {
+    fn new(rule: Rule) -> Self {
+        Self {
+            rule,
+            runs: Vec::new(),
+            inner: Vec::new(),
+            failed: None,
+            has_success: false,
+            size: None,
         }
     }
-    members.splice(..0, failed);
-    runs.sort_by_key(|run| (run.timeline.id, run.is_followed, run.first));
-    runs.dedup_by(|next, run| {
-        let joins = Arc::ptr_eq(&next.timeline, &run.timeline)
-            && next.is_followed == run.is_followed
-            && next.first <= run.last.saturating_add(1);
-        if joins {
-            run.last = run.last.max(next.last);
-        }
-        joins
-    });
-    members.extend(runs.into_iter().map(|run| Fence(Shape::One(run))));
-    members
-}
 
-pub(super) fn any(fences: impl Iterator<Item = Fence>) -> Fence {
-    let mut members: Vec<_> = fences.flat_map(|fence| flatten(fence, Rule::Any)).collect();
-    if let Some(failed) = members.iter().position(|member| matches!(member.outcome(), Some(Err(_))))
-    {
-        return members.swap_remove(failed);
+    fn of(rule: Rule, fences: &[Fence]) -> Self {
+        let mut size = Size::default();
+        for combined in fences.iter().filter_map(Fence::as_combined) {
+            size.counted = size.counted.max(combined.size.counted);
+            size.added = size.added.max(combined.size.added);
+        }
+        size.added += fences.len();
+
+        let mut members = Self::new(rule);
+        if size.counted <= size.added + SMALL_MAX {
+            members.add_simplified(fences);
+        } else {
+            members.size = Some(size);
+            for fence in fences {
+                members.add(fence.clone());
+            }
+        }
+        members
     }
-    if members.iter().any(|member| matches!(member.outcome(), Some(Ok(())))) {
-        return Fence::default();
+
+    /// Adds the members of fences of our own rule in their place.
+    fn add_simplified(&mut self, fences: &[Fence]) {
+        let roots = Vec::from_iter(fences.iter().filter_map(Fence::as_combined).cloned());
+        for node in Walk::default().from(roots, Combined::is_undecided) {
+            node.decide();
+        }
+        let rule = self.rule;
+        let mut walk = Walk::default();
+        for fence in fences {
+            let Some(root) = fence.as_combined().filter(|root| root.rule == rule) else {
+                self.add(fence.clone());
+                continue;
+            };
+            for node in walk.from(vec![Arc::clone(root)], |node| node.rule == rule) {
+                let inner = node.inner();
+                // A choice that has been made stays as it is, whatever its members do later.
+                if rule == Rule::Any && !node.is_undecided() {
+                    self.add(Fence(Shape::Many(node)));
+                    continue;
+                }
+                for member in inner.into_iter().filter(|member| !walk.has_entered(member)) {
+                    self.add(Fence(Shape::Many(member)));
+                }
+                for run in &node.runs {
+                    self.add(Fence(Shape::One(run.clone())));
+                }
+            }
+        }
     }
-    combined(Rule::Any, members, None)
+
+    /// It does not look into a combined member, which could take long.
+    fn add(&mut self, member: Fence) {
+        let outcome = member.as_combined().map_or_else(|| member.outcome(), |node| node.verdict());
+        match (outcome, member.0) {
+            (Some(Ok(())), _) | (_, Shape::Done) => self.has_success = true,
+            // Its pending members are kept for work that follows the fence.
+            (Some(Err(_)), Shape::Many(node))
+                if (self.rule, node.rule) == (Rule::All, Rule::All) =>
+            {
+                self.inner.push(node);
+            }
+            (Some(Err(_)), shape) => _ = self.failed.get_or_insert(Fence(shape)),
+            (None, Shape::One(run)) => self.runs.push(run),
+            (None, Shape::Many(node)) => self.inner.push(node),
+        }
+    }
+
+    /// Joins the runs of an `all` that touch, and puts its failed member before the others.
+    fn merge_runs(&mut self) {
+        self.runs.sort_by_key(|run| (run.timeline.id, run.is_followed, run.first, run.last));
+        self.runs.dedup_by(|next, run| {
+            // The joined run keeps the earlier one's claim, and an empty run's keeps no failure.
+            let joins = Arc::ptr_eq(&next.timeline, &run.timeline)
+                && next.is_followed == run.is_followed
+                && next.first <= run.last.saturating_add(1)
+                && (run.first <= run.last || next.last == run.last);
+            if joins {
+                run.last = run.last.max(next.last);
+            }
+            joins
+        });
+        match self.failed.take().map(|failed| failed.0) {
+            Some(Shape::One(run)) => self.runs.insert(0, run),
+            Some(Shape::Many(node)) => self.inner.insert(0, node),
+            Some(Shape::Done) | None => {}
+        }
+    }
+
+    fn into_fence(self, invocation: Option<&'static str>) -> Fence {
+        let Self { rule, mut runs, mut inner, size, .. } = self;
+        let mut known = FxHashSet::default();
+        inner.retain(|node| known.insert(Arc::as_ptr(node)));
+        Fence(match (runs.len(), inner.len(), invocation) {
+            (0, 0, _) => Shape::Done,
+            (1, 0, None) => Shape::One(runs.remove(0)),
+            (0, 1, None) => Shape::Many(inner.remove(0)),
+            _ => {
+                let size = size.unwrap_or_else(|| {
+                    let nested = Walk::default().from(inner.clone(), Combined::is_undecided);
+                    let nested_members: usize = nested.iter().map(|node| node.runs.len() + 1).sum();
+                    Size { counted: runs.len() + nested_members, added: 0 }
+                });
+                Shape::Many(Arc::new(Combined::new(rule, runs, inner, size, invocation)))
+            }
+        })
+    }
 }

@@ -2,7 +2,9 @@
 
 mod alarm;
 mod combine;
+mod combined;
 mod future;
+mod gating;
 mod waiting;
 
 use std::fmt;
@@ -11,14 +13,15 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use combine::{Combined, Rule};
+use combined::{Combined, Rule, Walk};
 pub use future::FenceFuture;
+use smallvec::SmallVec;
 pub(crate) use waiting::Watch;
 
 use crate::graph::recording;
 use crate::home::Home;
 use crate::sim::Engine;
-use crate::timeline::{Gate, GateSet, Timeline};
+use crate::timeline::{Claim, Timeline};
 use crate::{Error, ErrorKind, Result};
 
 /// The outcome of an operation, of several, or of a semaphore's reaching a value.
@@ -52,7 +55,8 @@ enum Shape {
 /// Consecutive values of one timeline. It fails if any of them does.
 #[derive(Clone)]
 pub(crate) struct Run {
-    pub timeline: Arc<Timeline>,
+    /// It is a claim on the value `first`.
+    pub timeline: Claim,
     pub first: u64,
     pub last: u64,
     /// Whether an invocation only waits for these, so that cancelling it spares them.
@@ -67,12 +71,27 @@ impl Run {
     }
 }
 
+/// One of the things that must all resolve for a fence to succeed.
+enum Member<'a> {
+    Run(&'a Run),
+    Choice(&'a Arc<Combined>),
+}
+
+impl Member<'_> {
+    fn to_fence(&self) -> Fence {
+        Fence(match *self {
+            Self::Run(run) => Shape::One(run.clone()),
+            Self::Choice(choice) => Shape::Many(Arc::clone(choice)),
+        })
+    }
+}
+
 /// What an operation makes of a fence that it is to follow.
 pub(crate) enum Part<'a> {
     /// Operations of a stream, which a device can wait for.
     Stream(&'a Run),
     /// A semaphore's value or a choice, which the actor waits for.
-    Host(&'a Fence),
+    Host(Fence),
 }
 
 impl Fence {
@@ -128,18 +147,14 @@ impl Fence {
     pub fn cancel(&self) {
         let cause = Error::here(ErrorKind::Cancelled, "it was cancelled");
         cause.passed_on().mark_seen();
-        let members = match &self.0 {
-            Shape::Many(all) if all.rule == Rule::All => &all.members[..],
-            _ => std::slice::from_ref(self),
-        };
-        for member in members {
-            if let Shape::One(Run { timeline, first, last, is_followed: false }) = &member.0
+        self.for_each_member(&mut |member| {
+            if let Member::Run(Run { timeline, first, last, is_followed: false }) = member
                 && timeline.has_operations
                 && !timeline.home.is_forked()
             {
                 timeline.cancel(*first..=*last, &cause);
             }
-        }
+        });
     }
 
     /// A poll by `poller`, which a simulation wakes when it should look again.
@@ -161,29 +176,36 @@ impl Fence {
     /// A fence that succeeds once all of `fences` have, and fails if one does. That may show only
     /// once the later ones of the same stream have ended.
     pub fn all(fences: impl IntoIterator<Item = impl Into<Fence>>) -> Self {
-        combine::all(fences.into_iter().map(Into::into))
+        combine::all(&SmallVec::<Self, 4>::from_iter(fences.into_iter().map(Into::into)))
     }
 
     /// A fence with the outcome of the first of `fences` that is seen to resolve. With none, it
     /// has succeeded, and with one, it is that fence.
     pub fn any(fences: impl IntoIterator<Item = impl Into<Fence>>) -> Self {
-        combine::any(fences.into_iter().map(Into::into))
+        combine::any(&SmallVec::<Self, 4>::from_iter(fences.into_iter().map(Into::into)))
     }
 
+    /// The fence of a stream's operation `value`.
     #[inline]
+    pub(crate) fn claimed(claim: Claim, value: u64) -> Self {
+        Self(Shape::One(Run { timeline: claim, first: value, last: value, is_followed: false }))
+    }
+
+    /// The fence of a point. If the timeline is a stream's, the point's failure may be forgotten.
     pub(crate) fn point(timeline: Arc<Timeline>, value: u64) -> Self {
-        Self(Shape::One(Run { timeline, first: value, last: value, is_followed: false }))
+        Self::claimed(timeline.into(), value)
     }
 
     /// A fence that follows the point, and has none of its failures.
-    pub(crate) fn completion(timeline: Arc<Timeline>, value: u64) -> Self {
+    pub(crate) fn completion(timeline: impl Into<Claim>, value: u64) -> Self {
+        let timeline = timeline.into();
         Self(Shape::One(Run { timeline, first: value + 1, last: value, is_followed: true }))
     }
 
     /// A fence that follows this one operation, and has none of its failures.
     pub(crate) fn ending(&self) -> Self {
         let Shape::One(run) = &self.0 else { unreachable!("an operation's fence is one point") };
-        Self::completion(Arc::clone(&run.timeline), run.last)
+        Self::completion(run.timeline.clone(), run.last)
     }
 
     pub(crate) fn for_invocation(name: &'static str, after: Self, runs: Vec<Run>) -> Self {
@@ -225,12 +247,40 @@ impl Fence {
         })
     }
 
+    fn as_combined(&self) -> Option<&Arc<Combined>> {
+        if let Shape::Many(combined) = &self.0 { Some(combined) } else { None }
+    }
+
+    /// Visits its runs, at any depth.
+    #[inline]
     fn for_each_run(&self, visit: &mut impl FnMut(&Run)) {
         match &self.0 {
             Shape::Done => {}
             Shape::One(run) => visit(run),
             Shape::Many(combined) => {
-                combined.members.iter().for_each(|member| member.for_each_run(visit))
+                for node in combined.below(|_| true).iter().chain([combined]) {
+                    node.runs.iter().for_each(&mut *visit);
+                }
+            }
+        }
+    }
+
+    /// Visits its members through any depth of `all`, and not those of a choice.
+    fn for_each_member(&self, visit: &mut impl FnMut(Member<'_>)) {
+        let is_all = |node: &Combined| node.rule == Rule::All;
+        match &self.0 {
+            Shape::Done => {}
+            Shape::One(run) => visit(Member::Run(run)),
+            Shape::Many(choice) if !is_all(choice) => visit(Member::Choice(choice)),
+            Shape::Many(all) => {
+                for node in all.below(is_all).iter().chain([all]) {
+                    for choice in node.inner().iter().filter(|member| !is_all(member)) {
+                        visit(Member::Choice(choice));
+                    }
+                    for run in &node.runs {
+                        visit(Member::Run(run));
+                    }
+                }
             }
         }
     }
@@ -241,7 +291,12 @@ impl Fence {
             _ if self.is_resolved() => None,
             Shape::Done => None,
             Shape::One(run) => Some(run.clone()),
-            Shape::Many(combined) => combined.members.iter().rev().find_map(Self::pending_part),
+            Shape::Many(combined) => {
+                let nodes =
+                    Walk::default().from(vec![Arc::clone(combined)], Combined::is_undecided);
+                let runs = nodes.iter().flat_map(|node| &node.runs);
+                runs.rev().find(|run| run.outcome().is_none()).cloned()
+            }
         }
     }
 
@@ -269,7 +324,7 @@ impl Fence {
         match &self.0 {
             Shape::Done => None,
             Shape::One(run) => Some(&run.timeline.home),
-            Shape::Many(combined) => combined.members.first()?.home(),
+            Shape::Many(combined) => Some(&combined.home),
         }
     }
 
@@ -284,27 +339,23 @@ impl Fence {
         visit: &mut impl FnMut(Part<'_>),
     ) -> Result<()> {
         let mut is_ours = true;
-        match &self.0 {
-            Shape::Done => {}
-            Shape::Many(all) if all.rule == Rule::All => {
-                for member in &all.members {
-                    member.for_each_part(home, visit)?;
-                }
-            }
-            Shape::One(run)
+        self.for_each_member(&mut |member| match member {
+            Member::Run(run)
                 if run.timeline.semaphore.is_none() && Arc::ptr_eq(&run.timeline.home, home) =>
             {
                 visit(Part::Stream(run));
             }
-            _ => match self.outcome() {
-                Some(Ok(())) => {}
-                Some(Err(_)) => visit(Part::Host(self)),
-                None => {
-                    self.for_each_run(&mut |run| is_ours &= Arc::ptr_eq(&run.timeline.home, home));
-                    visit(Part::Host(self));
+            member => {
+                let fence = member.to_fence();
+                match fence.outcome() {
+                    Some(Ok(())) => return,
+                    Some(Err(_)) => {}
+                    None => fence
+                        .for_each_run(&mut |run| is_ours &= Arc::ptr_eq(&run.timeline.home, home)),
                 }
-            },
-        }
+                visit(Part::Host(fence));
+            }
+        });
         if !is_ours {
             let why = "work cannot wait for an unresolved fence of another runtime";
             return Err(Error::here(ErrorKind::WrongDevice, why));
@@ -318,62 +369,18 @@ impl Fence {
         &self,
         timeline: &Arc<Timeline>,
     ) -> Option<(Vec<RangeInclusive<u64>>, Vec<Self>)> {
-        let members = match &self.0 {
-            Shape::Done => &[],
-            Shape::Many(all) if all.rule == Rule::All => &all.members[..],
-            _ => std::slice::from_ref(self),
-        };
         let (mut runs, mut others, mut is_mixed) = (Vec::new(), Vec::new(), false);
-        for member in members {
-            match &member.0 {
-                Shape::One(run) if Arc::ptr_eq(&run.timeline, timeline) => {
-                    runs.push(run.first..=run.last)
-                }
-                _ => {
-                    member
-                        .for_each_run(&mut |run| is_mixed |= Arc::ptr_eq(&run.timeline, timeline));
-                    others.push(member.clone());
-                }
+        self.for_each_member(&mut |member| match member {
+            Member::Run(run) if Arc::ptr_eq(&run.timeline, timeline) => {
+                runs.push(run.first..=run.last);
             }
-        }
+            member => {
+                let other = member.to_fence();
+                other.for_each_run(&mut |run| is_mixed |= Arc::ptr_eq(&run.timeline, timeline));
+                others.push(other);
+            }
+        });
         (!is_mixed).then_some((runs, others))
-    }
-
-    /// Adds the closed gates that hold this fence to `set`.
-    pub(crate) fn collect_gates(&self, set: &mut GateSet) {
-        let through = match &self.0 {
-            Shape::Done => return,
-            Shape::One(run) if run.timeline.semaphore.is_some() => None,
-            Shape::One(run) => return run.timeline.gates.collect(run.last, None, set),
-            Shape::Many(all) if all.rule == Rule::All => {
-                return all.members.iter().for_each(|member| member.collect_gates(set));
-            }
-            Shape::Many(any) => {
-                let gates: Vec<_> = any.members.iter().map(Self::gates).collect();
-                if gates.iter().any(GateSet::is_empty) {
-                    return;
-                }
-                // The pool is to blame only if it holds every member.
-                let blames = gates.iter().map(|gates| gates.iter().find_map(|gate| gate.through));
-                blames.reduce(Option::and).flatten()
-            }
-        };
-        if !self.is_resolved() {
-            set.add(Gate { fence: self.clone(), through });
-        }
-    }
-
-    /// Whether a gate that is not of `source` holds this one operation.
-    #[inline]
-    pub(crate) fn has_gate_besides(&self, source: &Timeline) -> bool {
-        let Shape::One(run) = &self.0 else { unreachable!("an operation's fence is one point") };
-        run.timeline.gates.find(run.last, |gate| gate.fence.identity().0 != source.id as usize)
-    }
-
-    pub(crate) fn gates(&self) -> GateSet {
-        let mut set = GateSet::default();
-        self.collect_gates(&mut set);
-        set
     }
 
     /// What it waits on, and for which value.
@@ -382,20 +389,6 @@ impl Fence {
             Shape::Done => (0, 0),
             Shape::One(run) => (run.timeline.id as usize, run.last),
             Shape::Many(combined) => (!Arc::as_ptr(combined).addr(), 0),
-        }
-    }
-
-    pub(crate) fn describe_gate(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Shape::One(Run { timeline, last, .. }) if timeline.semaphore.is_some() => {
-                write!(f, "value {last} of the semaphore")?;
-                timeline.semaphore.map_or(Ok(()), |site| write!(f, " made at {site}"))?;
-                write!(f, ", which stands at {}", timeline.completed.get())
-            }
-            Shape::One(run) => {
-                write!(f, "other ranks to take part in operation {} of a group", run.last)
-            }
-            _ => f.write_str("one of several semaphores"),
         }
     }
 }

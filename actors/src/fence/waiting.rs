@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::{Fence, Rule, Run, Shape};
+use super::{Fence, Member, Run, Shape};
 use crate::pacing::{LINGER, Spinner};
 use crate::sim::{Halt, RankWait};
 use crate::timeline::{Events, Ticket, Timeline};
@@ -130,15 +130,13 @@ impl Fence {
     #[track_caller]
     pub(crate) fn pending_runs(&self) -> Result<Vec<Run>> {
         let mut runs = Vec::new();
-        match &self.0 {
-            Shape::Done => {}
-            Shape::One(run) => runs.extend(self.outcome().is_none().then(|| run.clone())),
-            Shape::Many(all) if all.rule == Rule::All => {
-                for member in &all.members {
-                    runs.extend(member.pending_runs()?);
-                }
-            }
-            Shape::Many(_) => self.settle(None)?,
+        let mut choices = Vec::new();
+        self.for_each_member(&mut |member| match member {
+            Member::Run(run) => runs.extend(run.outcome().is_none().then(|| run.clone())),
+            Member::Choice(_) => choices.push(member.to_fence()),
+        });
+        for choice in choices {
+            choice.settle(None)?;
         }
         Ok(runs)
     }
@@ -162,13 +160,13 @@ impl Fence {
     /// costs its writer a cache miss, so a waiter that is far off looks less often.
     #[inline]
     fn distance(&self) -> u64 {
-        match &self.0 {
-            Shape::One(run) if run.timeline.semaphore.is_none() => {
-                run.last.saturating_sub(run.timeline.completed.get())
-            }
-            Shape::Many(combined) => combined.members.last().map_or(0, Self::distance),
-            _ => 0,
-        }
+        let run = match &self.0 {
+            Shape::Done => None,
+            Shape::One(run) => Some(run),
+            Shape::Many(combined) => combined.runs.last(),
+        };
+        run.filter(|run| run.timeline.semaphore.is_none())
+            .map_or(0, |run| run.last.saturating_sub(run.timeline.completed.get()))
     }
 
     #[cold]

@@ -281,7 +281,6 @@ impl Groups {
 
     /// Aborts the group whose operations are pending on this lane, if there is one. In a job that takes all
     /// groups with it.
-    #[expect(dead_code, reason = "borrows are about to use it")]
     pub fn abort_on_lane(&self, device: usize, lane: usize, cause: &Error) {
         for team in self.teams() {
             let is_pending = |seat: &Seat, channel: Channel| {

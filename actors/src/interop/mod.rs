@@ -1,6 +1,7 @@
 //! Memory and streams of other libraries, used without a copy.
 
 pub mod dlpack;
+mod loan;
 mod streams;
 
 use std::sync::Arc;
@@ -131,8 +132,8 @@ impl Queue {
     ///
     /// # Errors
     /// The function's own, [`WrongDevice`](ErrorKind::WrongDevice) unless the stream is of this device's GPU, or a
-    /// failure of the work that is known by then. The fence has any later one. After an error it returns only once
-    /// every use has completed.
+    /// failure of the work that is known by then. The fence has any later one. After an error of the function, a panic or a stall, uses
+    /// that wait for a signal are [cancelled](Fence::cancel), and it returns once the others have completed.
     #[track_caller]
     pub fn borrow_cuda<T: Element, R>(
         &self,
@@ -146,11 +147,11 @@ impl Queue {
         let (len, (address, _guard)) = (slice.len(), slice.device_ptr_mut(stream));
         // SAFETY: the slice is borrowed until its stream follows every use.
         let buffer = unsafe { self.after(self.follow(stream)?).adopt(address, len, ()) }?;
-        Loan(buffer).run(function, |fence| fence.hold(stream))
+        loan::lend_to(buffer, function, |fence| fence.hold(stream))
     }
 
-    /// As [`borrow_cuda`](Self::borrow_cuda), on a host or simulated device. It returns once the work has completed, and
-    /// no sooner after an error or a stall.
+    /// As [`borrow_cuda`](Self::borrow_cuda), on a host or simulated device. It returns once the work has completed.
+    /// Nothing touches the elements afterwards, even if it returns an error.
     ///
     /// ```
     /// # fn main() -> fencework::Result<()> {
@@ -161,7 +162,7 @@ impl Queue {
     /// ```
     ///
     /// # Errors
-    /// The function's own, the work's, or [`Unsupported`](ErrorKind::Unsupported) on a CUDA device.
+    /// The function's own, those of [`Fence::wait`], or [`Unsupported`](ErrorKind::Unsupported) on a CUDA device.
     #[track_caller]
     pub fn borrow_host<T: Element, R>(
         &self,
@@ -176,7 +177,7 @@ impl Queue {
         }
         // SAFETY: they are borrowed until every use has completed.
         let buffer = unsafe { self.adopt(elements.as_mut_ptr() as u64, elements.len(), ()) }?;
-        Loan(buffer).run(function, Fence::wait).map(|(result, _)| result)
+        loan::lend_to(buffer, function, Fence::wait).map(|(result, _)| result)
     }
 
     /// An empty operation on `view`, which holds up no kernel or copy of anything else.
@@ -203,35 +204,6 @@ impl Queue {
             ));
         }
         Ok(())
-    }
-}
-
-/// Borrowed memory. Unless it is handed back in good order, its drop waits for every use.
-struct Loan<T: Element>(Buffer<T>);
-
-impl<T: Element> Loan<T> {
-    #[track_caller]
-    fn run<R>(
-        mut self,
-        function: impl FnOnce(&mut View<T>) -> Result<R>,
-        hand_back: impl FnOnce(&Fence) -> Result<()>,
-    ) -> Result<(R, Fence)> {
-        let result = function(&mut self.0)?;
-        let fence = self.0.fence();
-        hand_back(&fence)?;
-        // SAFETY: `self` is not dropped.
-        drop(unsafe { std::ptr::read(&std::mem::ManuallyDrop::new(self).0) });
-        Ok((result, fence))
-    }
-}
-
-impl<T: Element> Drop for Loan<T> {
-    fn drop(&mut self) {
-        for point in self.0.region.device().last_uses(&self.0.region) {
-            while point.ending().settle(None).is_err_and(|error| error.kind() != ErrorKind::Forked)
-            {
-            }
-        }
     }
 }
 

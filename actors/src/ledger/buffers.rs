@@ -10,8 +10,6 @@ use super::frees::{Frees, Leaving};
 use super::ranges::{Ranges, Span};
 use super::report::Census;
 use super::{DeviceState, Ledger, Use};
-use crate::Fence;
-use crate::buffer::Region;
 use crate::error::Site;
 use crate::mailbox::{Mode, Request, SlotRef, SlotStore};
 use crate::pool::{Need, Past, Room, StreamName};
@@ -221,23 +219,6 @@ impl DeviceState {
         {
             ledger.place(key, Need { slack_kib, ..Need::ADMITTED });
         }
-    }
-
-    /// Each is of one operation.
-    pub fn last_uses(&self, region: &Region) -> Vec<Fence> {
-        let mut waits = Vec::new();
-        if !self.home.is_forked() && region.bytes > 0 {
-            let range = region.range();
-            self.lock().buffers.allocations[region.key].ranges.hazards(
-                range,
-                Mode::Update,
-                &mut waits,
-            );
-        }
-        waits
-            .iter()
-            .map(|wait| Fence::point(wait.point.timeline.to_arc(), wait.point.value))
-            .collect()
     }
 
     pub fn label(&self, key: usize, label: Cow<'static, str>) {

@@ -3,11 +3,14 @@
 //! Whether a free is gated is decided here and not by the actor, which lags behind. So a signal from
 //! the program takes effect at its own place in the order of submission.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 
 use fencework_devices::MemoryKind;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
-use crate::Fence;
+use crate::fence::Watch;
 use crate::mailbox::SlotRef;
 use crate::timeline::{Point, Points};
 
@@ -22,18 +25,32 @@ pub(super) struct Leaving {
 }
 
 struct GatedFree {
-    /// One of the gates that hold it.
-    gate: Fence,
+    /// It is on one of the gates that hold the free.
+    _watch: Watch,
     kind: MemoryKind,
     uses: Points,
+}
+
+/// Lists a gated free to be looked at again, once the gate that it watches may have opened.
+struct Reminder {
+    number: u64,
+    reminded: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Wake for Reminder {
+    fn wake(self: Arc<Self>) {
+        self.reminded.lock().push(self.number);
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Frees {
     leaving: Vec<Leaving>,
     sweep_at: usize,
-    /// By the gate's source, and then by its value and the free's number.
-    gated: BTreeMap<usize, BTreeMap<(u64, u64), GatedFree>>,
+    /// By number.
+    gated: FxHashMap<u64, GatedFree>,
+    /// The numbers of those whose gate may have opened. A signal adds them before it returns.
+    reminded: Arc<Mutex<Vec<u64>>>,
     numbers: u64,
 }
 
@@ -66,11 +83,13 @@ impl Frees {
         let mut note = |gate: &crate::timeline::Gate| found.replace(gate.fence.clone()).is_none();
         uses.iter().any(|point| point.timeline.gates.find(point.value, &mut note));
         let Some(gate) = found else { return false };
-        let (source, value) = gate.identity();
-        self.gated
-            .entry(source)
-            .or_default()
-            .insert((value, number), GatedFree { gate, kind, uses });
+        let reminder =
+            Waker::from(Arc::new(Reminder { number, reminded: Arc::clone(&self.reminded) }));
+        let watch = Watch::new(&gate, &reminder);
+        if gate.is_resolved() {
+            reminder.wake();
+        }
+        self.gated.insert(number, GatedFree { _watch: watch, kind, uses });
         true
     }
 
@@ -84,16 +103,11 @@ impl Frees {
 
     #[cold]
     fn sweep_gated(&mut self, mut report: impl FnMut(MemoryKind, u64)) {
-        let mut opened = Vec::new();
-        self.gated.retain(|_, frees| {
-            while let Some(first) =
-                frees.first_entry().filter(|first| first.get().gate.is_resolved())
-            {
-                opened.push(first.remove_entry());
-            }
-            !frees.is_empty()
-        });
-        for ((_, number), GatedFree { kind, uses, .. }) in opened {
+        let mut numbers = std::mem::take(&mut *self.reminded.lock());
+        numbers.sort_unstable();
+        numbers.dedup();
+        for number in numbers {
+            let Some(GatedFree { kind, uses, .. }) = self.gated.remove(&number) else { continue };
             if !self.watch(number, kind, uses) {
                 report(kind, number);
             }

@@ -1,21 +1,26 @@
 //! The callers' ends of a device's lanes: which one an operation takes, and whether it has room.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use fencework_devices::{STREAMS_MAX, StreamId};
 
+use super::closed::{Backlog, ClosedLanes};
 use crate::home::Home;
-use crate::mailbox::{Arrival, Bell, MEMORY_LANE, Request, Writer, ring};
+use crate::mailbox::{Arrival, Bell, MEMORY_LANE, Operation, Reader, Request, Writer, ring};
 use crate::pool::StreamName;
-use crate::timeline::{GateSet, Point, Points, Timeline, TimelineRef};
+use crate::timeline::{Claim, Claims, GateSet, Point, Points, Timeline, TimelineRef};
 use crate::{Error, ErrorKind, Fence, Result};
 use smallvec::SmallVec;
 
 const COMPUTE_LANE: usize = 1;
 /// Users' streams take turns at the real streams from this one on.
 const FIRST_USER_STREAM: usize = 5;
+
+/// This many consecutive operations share a claim, and so an old fence keeps that many failures at most.
+const VALUES_IN_CLAIM: u64 = 64;
 
 /// Work on the host alone has up to this many lanes before it queues behind unrelated work.
 const HOST_LANES: usize = 8;
@@ -98,6 +103,10 @@ pub(crate) struct Lane {
     pub writer: Writer,
     /// All lanes of one class share it, and a user's stream has a new one even on an old lane.
     pub name: StreamName,
+    /// The claim of its latest operations.
+    claim: Claim,
+    /// Whether its stream has been dropped.
+    is_closed: bool,
     staged_bytes_max: u64,
     /// The actor has stopped watching, so the next message must ring.
     is_parked: bool,
@@ -114,6 +123,24 @@ impl Lane {
         // SAFETY: a lane is never removed from its ledger.
         let timeline = unsafe { TimelineRef::new(&self.timeline) };
         Point { timeline, value: self.writer.published() + 1 }
+    }
+
+    /// Shows `visit` each operation that is still in the lane and has one of these values, with
+    /// that value. The actor may be at work on them, so only their plain data may be read.
+    pub fn look_back(
+        &self,
+        values: RangeInclusive<u64>,
+        mut visit: impl FnMut(u64, Operation<'_>),
+    ) {
+        assert!(self.timeline.has_operations, "the memory lane holds requests");
+        // SAFETY: the record is an operation, and its memory stays while it is visited.
+        self.writer
+            .look_back(values, |value, record| visit(value, unsafe { Operation::at(record) }));
+    }
+
+    /// As [`look_back`](Self::look_back), for the operations that have not completed.
+    pub fn for_each_pending(&self, visit: impl FnMut(u64, Operation<'_>)) {
+        self.look_back(self.timeline.completed.get() + 1..=self.writer.published(), visit);
     }
 
     /// `None` if there is room for an operation with `bytes` of host data, or else what to wait for.
@@ -173,6 +200,16 @@ impl Lane {
     fn is_drained(&self) -> bool {
         self.timeline.completed.get() == self.writer.published()
     }
+
+    fn backlog(&self) -> Backlog {
+        if self.is_drained() {
+            Backlog::None
+        } else if self.next_point().is_gated() {
+            Backlog::Gated
+        } else {
+            Backlog::Running
+        }
+    }
 }
 
 pub(super) struct Lanes {
@@ -181,9 +218,9 @@ pub(super) struct Lanes {
     transfers: [Vec<usize>; TRANSFER_CLASSES],
     /// With the number that have been asked for.
     trims: (Arc<Timeline>, u64),
-    /// Lanes of dropped streams, oldest first. Their timelines go on counting when they are reused.
-    closed_streams: VecDeque<usize>,
-    pub closed_for_groups: VecDeque<usize>,
+    closed_streams: ClosedLanes,
+    closed_for_groups: ClosedLanes,
+    pub claims: Claims,
     user_streams: usize,
     pub to_ring: Vec<usize>,
     limits: Limits,
@@ -204,8 +241,9 @@ impl Lanes {
             lanes: Vec::new(),
             transfers: Default::default(),
             trims: (Arc::clone(trims), 0),
-            closed_streams: VecDeque::new(),
-            closed_for_groups: VecDeque::new(),
+            closed_streams: ClosedLanes::default(),
+            closed_for_groups: ClosedLanes::default(),
+            claims: Claims::default(),
             user_streams: 0,
             to_ring: Vec::new(),
             limits,
@@ -227,7 +265,7 @@ impl Lanes {
         } else {
             Timeline::for_stream(&self.home, has_events)
         });
-        let (writer, reader) = ring();
+        let (writer, reader) = ring(0);
         self.bell.announce(Arrival {
             timeline: Arc::clone(&timeline),
             reader,
@@ -236,6 +274,8 @@ impl Lanes {
             role,
         });
         self.lanes.push(Lane {
+            claim: Claim::from(Arc::clone(&timeline)),
+            is_closed: false,
             timeline,
             writer,
             name: new_name(),
@@ -251,6 +291,24 @@ impl Lanes {
     #[inline]
     pub fn get(&mut self, lane: usize) -> &mut Lane {
         &mut self.lanes[lane]
+    }
+
+    /// The claim for a fence of the lane's operation `value`, which is its latest or its next.
+    #[inline]
+    pub fn claim(&mut self, index: usize, value: u64) -> Claim {
+        if !self.lanes[index].claim.reaches(value) {
+            self.renew_claim(index, value);
+        }
+        self.lanes[index].claim.clone()
+    }
+
+    #[inline(never)]
+    fn renew_claim(&mut self, index: usize, value: u64) {
+        let lane = &mut self.lanes[index];
+        // In a simulation no fence keeps its neighbours' failures, which would hide a missing claim.
+        let values = if self.home.engine.get().is_some() { 1 } else { VALUES_IN_CLAIM };
+        let starts = value..=value + (values - 1);
+        lane.claim = self.claims.add(Arc::clone(&lane.timeline), starts);
     }
 
     /// The lane, if it is known to have room for an operation that holds no host data.
@@ -329,31 +387,27 @@ impl Lanes {
         })
     }
 
-    /// A closed lane that has drained, under a new name.
-    fn reopen(lanes: &mut [Lane], closed: &mut VecDeque<usize>) -> Option<usize> {
-        // A few tries, in rotation, keep the cost flat however many dropped streams are held.
-        for _ in 0..closed.len().min(4) {
-            match closed.pop_front() {
-                Some(lane) if lanes[lane].is_drained() => {
-                    lanes[lane].name = new_name();
-                    return Some(lane);
-                }
-                busy => closed.extend(busy),
-            }
-        }
-        None
+    /// Gives a closed lane to a new owner, under a new name.
+    fn reopen(&mut self, index: usize) -> usize {
+        let lane = &mut self.lanes[index];
+        lane.name = new_name();
+        lane.is_closed = false;
+        index
     }
 
     /// A real GPU's collectives run on a stream that the group's own thread has.
     pub fn open_for_group(&mut self, is_simulated: bool) -> usize {
+        if let Some(lane) = self.closed_for_groups.take_drained(|lane| self.lanes[lane].backlog()) {
+            return self.reopen(lane);
+        }
         let stream = if is_simulated { Class::Collective.stream() } else { StreamId::HOST };
-        Self::reopen(&mut self.lanes, &mut self.closed_for_groups)
-            .unwrap_or_else(|| self.add(stream, true, Class::Collective.role()))
+        self.add(stream, true, Class::Collective.role())
     }
 
     pub fn open_stream(&mut self) -> usize {
-        if let Some(lane) = Self::reopen(&mut self.lanes, &mut self.closed_streams) {
-            return lane;
+        let drained = self.closed_streams.take_drained(|lane| self.lanes[lane].backlog());
+        if let Some(lane) = drained.or_else(|| self.closed_streams.take_busy()) {
+            return self.reopen(lane);
         }
         self.user_streams += 1;
         self.add(
@@ -364,7 +418,22 @@ impl Lanes {
     }
 
     pub fn close_stream(&mut self, lane: usize) {
-        self.closed_streams.push_back(lane);
+        let backlog = self.close_lane(lane);
+        self.closed_streams.add(lane, backlog);
+    }
+
+    pub fn close_for_group(&mut self, lane: usize) {
+        let backlog = self.close_lane(lane);
+        self.closed_for_groups.add(lane, backlog);
+    }
+
+    fn close_lane(&mut self, lane: usize) -> Backlog {
+        self.lanes[lane].is_closed = true;
+        // The actor must park the lane once more, since that is when its memory is given back.
+        if self.lanes[lane].writer.has_grown() {
+            self.sent(lane);
+        }
+        self.lanes[lane].backlog()
     }
 
     /// Follows each message to a lane.
@@ -407,15 +476,24 @@ impl Lanes {
         &self.lanes
     }
 
+    /// All lanes but the pool's.
+    pub fn streams(&self) -> &[Lane] {
+        &self.lanes[COMPUTE_LANE..]
+    }
+
     pub fn operations(&self) -> (u64, u64) {
-        self.lanes[COMPUTE_LANE..].iter().fold((0, 0), |(submitted, completed), lane| {
+        self.streams().iter().fold((0, 0), |(submitted, completed), lane| {
             (submitted + lane.writer.published(), completed + lane.timeline.completed.get())
         })
     }
 
-    pub fn park(&mut self, lane: usize, taken: u64) -> bool {
+    /// `reader` is the actor's end of the lane.
+    pub fn park(&mut self, lane: usize, reader: &mut Reader) -> bool {
         let lane = &mut self.lanes[lane];
-        lane.is_parked = lane.writer.published() == taken;
+        lane.is_parked = lane.writer.published() == reader.taken();
+        if lane.is_closed && lane.is_drained() && lane.writer.has_grown() {
+            (lane.writer, *reader) = ring(reader.taken());
+        }
         lane.is_parked
     }
 

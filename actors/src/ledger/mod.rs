@@ -8,6 +8,8 @@
 
 mod accounts;
 mod buffers;
+mod closed;
+mod forgetting;
 mod frees;
 mod lanes;
 mod loans;
@@ -15,6 +17,7 @@ mod ranges;
 mod recorded;
 mod report;
 mod submit;
+mod uses;
 mod usual;
 
 use std::ops::{Deref, DerefMut, Range};
@@ -26,6 +29,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use accounts::PoolReport;
 use buffers::Buffers;
+pub(crate) use forgetting::{FailureAllowance, forget_failures};
 use lanes::Lanes;
 pub(crate) use lanes::{Class, Limits};
 use loans::Loans;
@@ -33,10 +37,11 @@ pub(crate) use ranges::Ranges;
 pub use report::MemoryStats;
 pub(crate) use submit::{Call, Terms, foreign_argument, ordinal_buffer, unwritten};
 pub use submit::{Use, Uses};
+pub(crate) use uses::PendingUse;
 
 use crate::counters::Traffic;
 use crate::home::Home;
-use crate::mailbox::{Bell, Busy};
+use crate::mailbox::{Bell, Busy, Reader};
 use crate::mapping::Holdings;
 use crate::stall::Doing;
 use crate::timeline::{Timeline, TimelineSource, Wait};
@@ -164,7 +169,7 @@ impl DeviceState {
 
     pub fn close_group_lane(&self, lane: usize) {
         if !self.home.is_forked() {
-            self.lock().lanes.closed_for_groups.push_back(lane);
+            self.lock().lanes.close_for_group(lane);
         }
     }
 
@@ -174,9 +179,9 @@ impl DeviceState {
         }
     }
 
-    /// The actor stops watching a lane from which it has `taken` every message, unless more came.
-    pub fn park(&self, lane: usize, taken: u64) -> bool {
-        self.lock().lanes.park(lane, taken)
+    /// The actor stops watching a lane whose `reader` has taken every message, unless more came.
+    pub fn park(&self, lane: usize, reader: &mut Reader) -> bool {
+        self.lock().lanes.park(lane, reader)
     }
 
     /// Refuses further work, and returns each lane's timeline with its last value.

@@ -138,6 +138,17 @@ impl Ranges {
         };
     }
 
+    /// Shows `visit` each writer and reader that the ranges know of.
+    pub fn for_each_point(&self, mut visit: impl FnMut(Point)) {
+        let mut visit_span =
+            |span: &Span| span.writer.iter().chain(&*span.readers).copied().for_each(&mut visit);
+        match self {
+            Self::Unwritten => {}
+            Self::One(span) => visit_span(span),
+            Self::Many(spans) => spans.by_start.values().for_each(visit_span),
+        }
+    }
+
     /// Points that follow every use of the buffer.
     #[inline]
     pub fn uses(&self) -> Points {

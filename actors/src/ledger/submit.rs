@@ -16,7 +16,7 @@ use crate::mailbox::{Access, Draft, Extras, Header, Mode, Payload};
 use crate::pacing::LINGER;
 use crate::pool::{Gated, Need, StreamName};
 use crate::queue::{Kept, wrong_device};
-use crate::timeline::{Gate, GateSet, Point, TimelineRef, Wait};
+use crate::timeline::{Claim, Gate, GateSet, Point, TimelineRef, Wait};
 use crate::{Error, ErrorKind, Fence, Result, invoke};
 
 /// One buffer argument of a call.
@@ -147,10 +147,9 @@ impl DeviceState {
                 sent
             };
             match sent {
-                Ok(point) => {
-                    let timeline = point.timeline.to_arc();
-                    invoke::note(&timeline, point.value);
-                    return Ok(Fence::point(timeline, point.value));
+                Ok((claim, value)) => {
+                    invoke::note_operation(&claim, value);
+                    return Ok(Fence::claimed(claim, value));
                 }
                 Err(Refusal::Misuse(error)) => return Err(error),
                 Err(Refusal::Full(room)) => self.wait_for_room(&room, call.name)?,
@@ -204,7 +203,7 @@ impl DeviceState {
                     let point = Point { timeline, value: run.last };
                     waits.push(Wait { point, inputs: run.last + 1 - run.first });
                 }
-                Part::Host(fence) => extras.get_or_insert_default().host_waits.push(fence.clone()),
+                Part::Host(fence) => extras.get_or_insert_default().host_waits.push(fence),
             })?;
         }
         Ok(())
@@ -228,7 +227,7 @@ impl DeviceState {
 }
 
 impl Submission<'_> {
-    /// Changes nothing unless it sends the operation.
+    /// Returns the operation's claim and value. It changes nothing unless it sends the operation.
     ///
     /// # Safety
     /// On success the payload's work has been moved.
@@ -239,7 +238,7 @@ impl Submission<'_> {
         lane: Option<usize>,
         additions: &mut Additions,
         payload: Payload<'_>,
-    ) -> Result<Point, Refusal> {
+    ) -> Result<(Claim, u64), Refusal> {
         let call = self.call;
         self.find_waits(additions).map_err(Refusal::Misuse)?;
         let known = lane.or(call.class.fixed_lane());
@@ -280,7 +279,7 @@ impl Submission<'_> {
             draft.send(&mut self.ledger.lanes.get(index).writer, header);
         }
         self.ledger.lanes.sent(index);
-        Ok(point)
+        Ok((self.ledger.lanes.claim(index, point.value), point.value))
     }
 
     #[inline]

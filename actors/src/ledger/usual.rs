@@ -2,18 +2,17 @@
 //! before, with room on its stream and no gate in sight. It takes half the general way's time.
 
 use std::panic::Location;
-use std::sync::Arc;
 
 use super::buffers::Known;
 use super::{Call, DeviceState, Ledger};
 use crate::mailbox::{Access, Draft, Header, Mode, Payload};
-use crate::timeline::Timeline;
+use crate::timeline::Claim;
 use crate::{home, invoke};
 
 const WAITS_MAX: usize = 24;
 
 impl DeviceState {
-    /// The operation's timeline and value, or `None`, with nothing changed, if it needs
+    /// The operation's claim and value, or `None`, with nothing changed, if it needs
     /// [`submit`](Self::submit).
     ///
     /// # Safety
@@ -25,7 +24,7 @@ impl DeviceState {
         call: &Call<'_>,
         index: usize,
         payload: Payload<'_>,
-    ) -> Option<(Arc<Timeline>, u64)> {
+    ) -> Option<(Claim, u64)> {
         if self.home.is_forked() || home::is_actor_thread() || invoke::has_waits() {
             return None;
         }
@@ -42,9 +41,10 @@ impl DeviceState {
         {
             return None;
         }
-        let lane = lanes.with_room(index)?;
+        let point = lanes.with_room(index)?.next_point();
         // Before the message is written, since an atomic waits for all earlier stores to land.
-        let (point, timeline) = (lane.next_point(), Arc::clone(&lane.timeline));
+        let claim = lanes.claim(index, point.value);
+        let lane = lanes.get(index);
         // SAFETY: a draft that is never sent has moved nothing.
         let mut draft =
             unsafe { Draft::new(&mut lane.writer, payload, call.uses.len(), WAITS_MAX) };
@@ -104,7 +104,7 @@ impl DeviceState {
         };
         lanes.sent(index);
         drop(guard);
-        invoke::note(&timeline, point.value);
-        Some((timeline, point.value))
+        invoke::note_operation(&claim, point.value);
+        Some((claim, point.value))
     }
 }

@@ -4,6 +4,7 @@
 //! The only word that both sides touch for each record is the count.
 
 use std::alloc::{self, Layout};
+use std::ops::RangeInclusive;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,9 +12,11 @@ use std::sync::atomic::Ordering;
 use crate::sync::{AtomicU64, Mutex};
 use crossbeam_utils::CachePadded;
 
-/// Most lanes are never busy, so the first segment is small.
+/// Most lanes are never busy, so the first segment is small, and the next ones double in size.
 const FIRST_SEGMENT_BYTES: usize = 512;
 const SEGMENT_BYTES: usize = 32 << 10;
+/// A ring whose segments are no larger than this is not worth replacing when it falls out of use.
+const SMALL_SEGMENT_BYTES: usize = 2 << 10;
 /// More than this many idle segments go back to the allocator.
 const SPARE_SEGMENTS_MAX: usize = 64;
 const WORD: usize = size_of::<usize>();
@@ -85,6 +88,8 @@ pub(crate) struct Writer {
     next: *mut u8,
     end: *mut u8,
     published: u64,
+    /// The size of the next segment, unless a record needs more.
+    next_segment_bytes: usize,
 }
 
 /// It goes through the records twice: once to take them, and later to release them. Records that
@@ -103,17 +108,25 @@ unsafe impl Send for Writer {}
 // SAFETY: as above.
 unsafe impl Send for Reader {}
 
-pub(crate) fn ring() -> (Writer, Reader) {
+/// A ring that counts its records as if `earlier` ones had already passed through it.
+pub(crate) fn ring(earlier: u64) -> (Writer, Reader) {
     let segment = Segment::new(FIRST_SEGMENT_BYTES);
     let (next, end) = (segment.first_record(), segment.end());
     let segments = Mutex::new(Segments {
-        used: [(segment, 0)].into(),
+        used: [(segment, earlier)].into(),
         is_first_spent: false,
         spare: Vec::new(),
     });
-    let shared = Arc::new(Shared { published: CachePadded::default(), segments });
-    let writer = Writer { shared: Arc::clone(&shared), next, end, published: 0 };
-    (writer, Reader { shared, untaken: next, unreleased: next, taken: 0, visible: 0 })
+    let published = CachePadded::new(AtomicU64::new(earlier));
+    let shared = Arc::new(Shared { published, segments });
+    let writer = Writer {
+        shared: Arc::clone(&shared),
+        next,
+        end,
+        published: earlier,
+        next_segment_bytes: 2 * FIRST_SEGMENT_BYTES,
+    };
+    (writer, Reader { shared, untaken: next, unreleased: next, taken: earlier, visible: earlier })
 }
 
 impl Writer {
@@ -153,21 +166,37 @@ impl Writer {
         }
     }
 
-    /// Shows `visit` the record with this number, from one, if it is still there. The reader may be using it,
-    /// or may have released it.
-    pub fn look_back<R>(&self, number: u64, visit: impl FnOnce(*mut u8) -> R) -> Option<R> {
+    /// Whether it holds more memory than a stream with little work needs.
+    pub fn has_grown(&self) -> bool {
+        self.next_segment_bytes > 2 * SMALL_SEGMENT_BYTES
+    }
+
+    /// Shows `visit` each record with one of these numbers that is still there, and its number.
+    /// Records count from one. The reader may be using them, or may have released them.
+    pub fn look_back(&self, numbers: RangeInclusive<u64>, mut visit: impl FnMut(u64, *mut u8)) {
         let segments = self.shared.segments.lock();
-        let (segment, before) = segments.used.iter().rfind(|(_, before)| *before < number)?;
-        // SAFETY: the records from there to this one lie end to end, in a segment that cannot be recycled meanwhile.
-        let skip = |record: *mut u8, _| unsafe { record.add(record.cast::<usize>().read()) };
-        (number <= self.published).then(|| {
-            visit((before + 1..number).fold(segment.first_record(), skip).wrapping_add(WORD))
-        })
+        let used = &segments.used;
+        let first = used.partition_point(|(_, before)| before < numbers.start()).saturating_sub(1);
+        for (index, (segment, before)) in used.iter().enumerate().skip(first) {
+            if before >= numbers.end() {
+                break;
+            }
+            let last = used.get(index + 1).map_or(self.published, |(_, before)| *before);
+            let mut record = segment.first_record();
+            for number in before + 1..=last.min(*numbers.end()) {
+                if number >= *numbers.start() {
+                    visit(number, record.wrapping_add(WORD));
+                }
+                // SAFETY: a segment's records lie end to end, and it cannot be recycled meanwhile.
+                record = unsafe { record.add(record.cast::<usize>().read()) };
+            }
+        }
     }
 
     #[cold]
     fn jump(&mut self, needed: usize) {
-        let bytes = SEGMENT_BYTES.max(WORD + needed);
+        let bytes = self.next_segment_bytes.max(WORD + needed);
+        self.next_segment_bytes = SEGMENT_BYTES.min(2 * bytes);
         let spare =
             if bytes == SEGMENT_BYTES { self.shared.segments.lock().spare.pop() } else { None };
         let segment = spare.unwrap_or_else(|| Segment::new(bytes));

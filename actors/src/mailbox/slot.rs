@@ -48,7 +48,7 @@ impl Placement {
 }
 
 /// A slot of a [`SlotStore`]. Like a `TimelineRef`, it is stored only inside its runtime.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct SlotRef(NonNull<UnsafeCell<Placement>>);
 
 // SAFETY: the contracts of `get` and `set` order every access.

@@ -6,7 +6,7 @@ fn records_of_every_size_cross_threads_whole_and_in_order() {
     let size = |index: u64| {
         if index % 997 == 5 { 100_000 } else { (index * 37 % 300) as usize }
     };
-    let (mut writer, mut reader) = ring();
+    let (mut writer, mut reader) = ring(0);
     let writing = std::thread::spawn(move || {
         for index in 0..RECORDS {
             // Room that is never used.

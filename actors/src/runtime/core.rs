@@ -1,17 +1,19 @@
 //! What a runtime's handles and actors share, and how its work is brought to an end.
 
+use std::panic::Location;
 use std::sync::{Arc, Weak};
 
 use fencework_topology::Topology;
 use parking_lot::Mutex;
 
 use super::budgets::Budgeting;
+use super::unseen::Unseen;
 use super::{Builder, Helper};
 use crate::actor::Budgets;
 use crate::file::Files;
 use crate::group::Groups;
 use crate::home::Home;
-use crate::ledger::{DeviceState, Limits};
+use crate::ledger::{self, DeviceState, Limits};
 use crate::mailbox::Busy;
 use crate::semaphore::SemaphoreState;
 use crate::sim::Engine;
@@ -30,6 +32,7 @@ pub(crate) struct Core {
     pub groups: Arc<Groups>,
     pub signals: Signals,
     busy: Arc<Busy>,
+    unseen: Mutex<Unseen>,
     /// `None` once shutdown has failed them.
     semaphores: Mutex<Option<Vec<Weak<SemaphoreState>>>>,
 }
@@ -91,6 +94,7 @@ impl Core {
             files,
             groups,
             busy,
+            unseen: Mutex::default(),
             semaphores: Mutex::new(Some(Vec::new())),
         });
         core.home.core.get_or_init(|| Arc::downgrade(&core));
@@ -127,7 +131,7 @@ impl Core {
     }
 
     /// Refuses new work, completes the rest, and returns the failures that nobody has seen.
-    pub(super) fn drain(&self, engine: Option<&Engine>) -> Vec<Error> {
+    pub(super) fn drain(&self, engine: Option<&Engine>) -> Unseen {
         let wait_until_still = || match engine {
             Some(engine) => _ = engine.run_until(|| false, None, None),
             None => self.busy.wait_for_none(),
@@ -152,13 +156,24 @@ impl Core {
         wait_until_still();
         self.groups.stop();
         lanes.iter().for_each(|(timeline, _)| timeline.gates.clear());
-        Self::take_unseen(&lanes)
+        self.take_unseen(&lanes)
+    }
+
+    /// Has the streams forget the failures that nothing can ask about any more.
+    #[cold]
+    pub fn forget_failures(&self) {
+        // It is held throughout, so that a report at exit finds each failure in one place or the other.
+        let mut unseen = self.unseen.lock();
+        let unneeded = unseen.add(ledger::forget_failures(&self.devices));
+        drop(unseen);
+        self.helper.drop_later(unneeded, Location::caller());
     }
 
     /// Each cause once, though it may have failed many operations.
-    pub(super) fn take_unseen(lanes: &Lanes) -> Vec<Error> {
-        let failures = lanes.iter().flat_map(|(timeline, _)| timeline.unseen_failures());
-        failures.filter(|failure| !failure.is_seen()).inspect(Error::mark_seen).collect()
+    pub(super) fn take_unseen(&self, lanes: &Lanes) -> Unseen {
+        let mut unseen = std::mem::take(&mut *self.unseen.lock());
+        unseen.add(lanes.iter().flat_map(|(timeline, _)| timeline.failures.causes()).collect());
+        unseen
     }
 }
 

@@ -57,7 +57,7 @@ extern "C" fn at_exit() {
     }
     for core in runtimes.iter().filter_map(|runtime| runtime.core.upgrade()) {
         let lanes = core.close();
-        print_unseen(Error::summary(Core::take_unseen(&lanes)));
+        print_unseen(core.take_unseen(&lanes).report());
         print_unseen(core.finish_record());
         let pending: u64 = lanes
             .iter()

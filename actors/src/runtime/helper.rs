@@ -21,6 +21,7 @@ pub(super) fn is_helper_thread() -> bool {
 
 enum Job {
     Drop(Box<dyn Send>, Site),
+    Run(Box<dyn FnOnce() + Send>),
     Finish,
 }
 
@@ -62,6 +63,16 @@ impl Helper {
         }
     }
 
+    /// Has the helper run `work` after its earlier jobs, and waits for that.
+    pub(super) fn run(&self, work: impl FnOnce() + Send + 'static) {
+        let (running, ended) = channel::<()>();
+        _ = self.jobs.send(Job::Run(Box::new(move || {
+            work();
+            drop(running);
+        })));
+        _ = ended.recv();
+    }
+
     pub(super) fn finish(&self) {
         self.catch_up(Duration::ZERO);
         _ = self.jobs.send(Job::Finish);
@@ -81,6 +92,10 @@ impl Jobs {
             }
             let (value, site) = match self.0.recv_timeout(period) {
                 Ok(Job::Drop(value, site)) => (value, site),
+                Ok(Job::Run(work)) => {
+                    work();
+                    continue;
+                }
                 Err(RecvTimeoutError::Timeout) => continue,
                 _ => break,
             };

@@ -31,18 +31,30 @@ impl Threads {
     fn stop(self, core: &Core) -> Option<Error> {
         let mut unseen = core.drain(self.engine.as_deref());
         self.engine.inspect(|engine| engine.stop());
-        // Neither actix nor an arbiter drains a mailbox when it stops, so each step is awaited.
-        let (stopping, stopped) = channel();
-        self.actors.iter().for_each(|(_, actor)| actor.do_send(Stop(stopping.clone())));
-        drop(stopping);
-        _ = stopped.recv();
-        self.actors.iter().for_each(|(arbiter, _)| _ = arbiter.stop());
-        self.actors.into_iter().for_each(|(arbiter, _)| _ = arbiter.join());
+        // This thread may be ending, and could then not send an actix message.
+        let actors = self.actors;
+        core.helper.run(move || stop_actors(actors));
         core.helper.finish();
-        unseen.extend(self.helper.join().unwrap_or_else(|panic| Some(Error::from_panic(panic))));
-        unseen.extend(core.finish_record());
+        let panic = self.helper.join().unwrap_or_else(|panic| Some(Error::from_panic(panic)));
+        unseen.add(panic.into_iter().chain(core.finish_record()).collect());
         tracing::info!("the runtime has shut down");
-        Error::summary(unseen)
+        unseen.report()
+    }
+}
+
+/// Neither actix nor an arbiter drains a mailbox when it stops, so each step is awaited.
+fn stop_actors(actors: Actors) {
+    let (stopping, stopped) = channel();
+    for (_, actor) in &actors {
+        actor.do_send(Stop(stopping.clone()));
+    }
+    drop(stopping);
+    _ = stopped.recv();
+    for (arbiter, _) in &actors {
+        arbiter.stop();
+    }
+    for (arbiter, _) in actors {
+        _ = arbiter.join();
     }
 }
 
@@ -135,7 +147,15 @@ impl Drop for Owner {
             return std::mem::forget((threads, Arc::clone(&self.core)));
         }
         let core = Arc::clone(&self.core);
-        let stop = move || print_unseen(threads.stop(&core));
+        let is_panicking = thread::panicking();
+        let stop = move || {
+            // Other ranks may be waiting for something that this program will now never submit.
+            if is_panicking {
+                let why = "the runtime was dropped by a thread that panicked";
+                core.groups.abort_all(&Error::new(ErrorKind::Aborted, why));
+            }
+            print_unseen(threads.stop(&core));
+        };
         if self.stops_in_background.get().is_none() && !is_own_thread() {
             return stop();
         }

@@ -8,6 +8,7 @@ mod exit;
 mod helper;
 mod lifetime;
 mod plan;
+mod unseen;
 
 use std::fmt;
 use std::sync::Arc;

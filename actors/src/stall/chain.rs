@@ -94,13 +94,12 @@ impl<'a> Scene<'a> {
     fn visit<R>(
         &self,
         (device, lane, value): Place,
-        visit: impl FnOnce(Operation<'_>) -> R,
+        visit: impl Fn(Operation<'_>) -> R,
     ) -> Option<R> {
-        // SAFETY: the lane holds operations. Of one that has been finished, only plain data is read.
-        self.ledgers[device]
-            .lane(lane)
-            .writer
-            .look_back(value, |record| visit(unsafe { Operation::at(record) }))
+        let mut result = None;
+        let lane = self.ledgers[device].lane(lane);
+        lane.look_back(value..=value, |_, operation| result = Some(visit(operation)));
+        result
     }
 
     fn name(&self, place: Place) -> Option<String> {

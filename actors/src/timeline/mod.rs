@@ -3,22 +3,27 @@
 //! The n-th operation of a stream is the point n of that stream's timeline. A point completes only
 //! after every point that it waited for, whether it succeeded or not. Reuse of memory rests on that.
 
+mod cancellations;
+mod claim;
 mod counter;
 mod events;
+mod failures;
 mod gates;
 mod source;
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 use std::ops::{Deref, RangeInclusive};
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use cancellations::Cancellations;
+pub(crate) use claim::{Claim, Claims};
 pub(crate) use counter::{Counter, Ticket};
 pub(crate) use events::Events;
+use failures::Failures;
 pub(crate) use gates::{Gate, GateSet, Gates};
 pub(crate) use source::TimelineSource;
 
@@ -38,13 +43,8 @@ pub(crate) struct Timeline {
     pub home: Arc<Home>,
     /// Where the semaphore was made, if this is one.
     pub semaphore: Option<Site>,
-    /// The highest failed value, which spares most lookups the lock.
-    failed_max: AtomicU64,
-    /// Runs of values that failed with one cause: last value to first value and cause.
-    failures: Mutex<BTreeMap<u64, (u64, Error)>>,
-    /// The same, for operations that are to be skipped unless they have been issued.
-    cancelled_max: AtomicU64,
-    cancelled: Mutex<Vec<(RangeInclusive<u64>, Error)>>,
+    pub failures: Failures,
+    pub cancellations: Cancellations,
 }
 
 impl Timeline {
@@ -58,10 +58,8 @@ impl Timeline {
             gates: Gates::default(),
             home: Arc::clone(home),
             semaphore: None,
-            failed_max: AtomicU64::new(0),
-            failures: Mutex::default(),
-            cancelled_max: AtomicU64::new(0),
-            cancelled: Mutex::default(),
+            failures: Failures::default(),
+            cancellations: Cancellations::default(),
         }
     }
 
@@ -74,63 +72,21 @@ impl Timeline {
     }
 
     /// Fails the values `first..=last`. This comes before they are published as issued or complete.
-    pub fn fail(&self, mut first: u64, last: u64, cause: Error) {
-        let mut failures = self.failures.lock();
-        if let Some(&(earlier, ref same)) = failures.get(&(first - 1))
-            && same.is_same(&cause)
-        {
-            failures.remove(&(first - 1));
-            first = earlier;
+    pub fn fail(&self, first: u64, last: u64, cause: Error) {
+        if self.failures.add(first, last, cause) && self.has_operations {
+            self.home.failure_allowance.spend();
         }
-        failures.insert(last, (first, cause));
-        self.failed_max.fetch_max(last, Ordering::Release);
     }
 
     /// The earliest failure among the values `first..=last`.
     #[inline]
     pub fn failure(&self, first: u64, last: u64) -> Option<Error> {
-        if first.max(1) > self.failed_max.load(Ordering::Acquire) {
-            None
-        } else {
-            self.find_failure(first, last)
-        }
+        if self.failures.may_have_from(first) { self.failures.earliest(first, last) } else { None }
     }
 
-    #[cold]
-    fn find_failure(&self, first: u64, last: u64) -> Option<Error> {
-        let failures = self.failures.lock();
-        let (_, (start, cause)) = failures.range(first..).next()?;
-        (first.max(*start) <= last).then(|| cause.clone())
-    }
-
+    /// Has these operations skipped, unless they have been issued.
     pub fn cancel(&self, values: RangeInclusive<u64>, cause: &Error) {
-        let mut cancelled = self.cancelled.lock();
-        cancelled.retain(|(values, _)| *values.end() > self.completed.get());
-        self.cancelled_max.fetch_max(*values.end(), Ordering::Release);
-        cancelled.push((values, cause.clone()));
-    }
-
-    #[inline]
-    pub fn may_be_cancelled(&self, value: u64) -> bool {
-        value <= self.cancelled_max.load(Ordering::Acquire)
-    }
-
-    #[cold]
-    pub fn cancellation(&self, value: u64) -> Option<Error> {
-        self.cancelled
-            .lock()
-            .iter()
-            .find(|(values, _)| values.contains(&value))
-            .map(|(_, cause)| cause.clone())
-    }
-
-    pub fn unseen_failures(&self) -> Vec<Error> {
-        let failures = self.failures.lock();
-        failures
-            .values()
-            .filter(|(_, cause)| !cause.is_seen())
-            .map(|(_, cause)| cause.clone())
-            .collect()
+        self.cancellations.add(values, cause, self.completed.get());
     }
 
     /// Says that someone will wait for `value`, so that its owner marks it with an event promptly.
@@ -201,17 +157,33 @@ impl Point {
     }
 }
 
-/// The latest point on each of a few timelines.
+/// The latest point on each of some timelines. Among many, a timeline may also have earlier ones.
 #[derive(Clone, Default, PartialEq, Eq, Debug)]
 pub(crate) struct Points(SmallVec<Point, 2>);
 
 impl Points {
+    /// A longer list is not searched for each new point, which would take quadratic time.
+    pub const SEARCHED_MAX: usize = 32;
+
     #[inline]
     pub fn add(&mut self, point: Point) {
+        if self.0.len() > Self::SEARCHED_MAX {
+            return self.add_to_many(point);
+        }
         match self.0.iter_mut().find(|known| known.timeline == point.timeline) {
             Some(known) => known.value = known.value.max(point.value),
             None => self.0.push(point),
         }
+    }
+
+    #[cold]
+    fn add_to_many(&mut self, point: Point) {
+        if self.0.len() == self.0.capacity() {
+            self.0.sort_by_key(|known| (known.timeline.id, Reverse(known.value)));
+            self.0.dedup_by_key(|known| known.timeline);
+            self.0.reserve(self.0.len());
+        }
+        self.0.push(point);
     }
 
     #[inline]
@@ -258,7 +230,12 @@ impl Wait {
     #[inline]
     pub fn failure(&self) -> Option<Error> {
         let Point { timeline, value } = self.point;
-        if self.inputs == 0 { None } else { timeline.failure(value + 1 - self.inputs, value) }
+        if self.inputs == 0 { None } else { timeline.failure(self.first_input(), value) }
+    }
+
+    #[inline]
+    pub fn first_input(&self) -> u64 {
+        self.point.value + 1 - self.inputs
     }
 }
 

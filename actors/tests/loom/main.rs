@@ -1,7 +1,7 @@
 //! Models of the hand-written atomic protocols. They compile the library's own source files against
 //! loom's primitives, and try every interleaving.
 //!
-//! The other atomics are no protocols of their own. A timeline's `failed_max`, its `gates.any` and a
+//! The other atomics are no protocols of their own. A timeline's highest failure, its `gates.any` and a
 //! slot are published by a counter or a ledger's lock, and event demands, the pool's budget and the
 //! count of actors on a core are hints that may be stale.
 
@@ -110,7 +110,7 @@ fn a_counter_publishes_the_work_before_it() {
 fn a_record_is_whole_when_it_is_seen_and_its_segment_is_reused_only_after_it() {
     const RECORDS: usize = 4;
     loom::model(|| {
-        let (mut writer, mut reader) = ring::ring();
+        let (mut writer, mut reader) = ring::ring(0);
         // Each record fills a segment, and each segment has a cell that stands for its bytes.
         let cells =
             Arc::new(([(); RECORDS].map(|()| Plain::default()), std::sync::Mutex::new(Vec::new())));
@@ -122,10 +122,10 @@ fn a_record_is_whole_when_it_is_seen_and_its_segment_is_reused_only_after_it() {
         let theirs = Arc::clone(&cells);
         let caller = thread::spawn(move || {
             for number in 0..RECORDS as u64 {
-                let record = writer.reserve(20_000);
+                let record = writer.reserve(32_000);
                 theirs.0[cell_of(&theirs, record)].set(number);
                 // SAFETY: within the room reserved.
-                unsafe { writer.publish(record.add(20_000)) };
+                unsafe { writer.publish(record.add(32_000)) };
             }
         });
         for _ in 0..3 {

@@ -1,15 +1,17 @@
 //! Runs random programs against the sequential interpreter, and fails on any difference, race, leak
-//! or hang.
+//! or hang. Two other modes check that memory stays level.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{fs, process, thread};
+use std::{process, thread};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use fencework::Runtime;
+use fencework_integration::heap::resident_kib;
 use fencework_integration::programs::{self, Engine};
+use fencework_integration::repeats::{self, REPEATS};
 use indicatif::ProgressBar;
 
 /// Runs random programs against a sequential interpreter.
@@ -33,6 +35,9 @@ struct Options {
     /// Instead, have 16 threads submit to 8 host devices for this many seconds
     #[arg(long, value_name = "SECONDS", conflicts_with_all = ["on", "faults", "programs"])]
     crowd: Option<u64>,
+    /// Instead, repeat failures, cancellations, streams, groups, graphs and jobs this many times each
+    #[arg(long, value_name = "TIMES", conflicts_with_all = ["on", "faults", "programs", "crowd"])]
+    repeat: Option<u64>,
 }
 
 /// Ends the process when `progress` stands still. It returns a counter to raise.
@@ -88,11 +93,34 @@ fn soak(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn resident_kib() -> Result<u64> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let line =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("there is no VmRSS")?;
-    Ok(line.trim_end_matches("kB").trim().parse()?)
+/// `resident` has the KiB at each tenth of a run.
+fn ensure_level(resident: &[u64]) -> Result<()> {
+    let (middle, last) = (resident[resident.len() / 2], resident[resident.len() - 1]);
+    ensure!(last <= middle + middle / 10 + 4096, "memory has grown in the second half");
+    Ok(())
+}
+
+fn repeat(options: &Options, times: u64) -> Result<()> {
+    const TENTHS: u64 = 10;
+    let progress = watch_for_hangs(10 * options.patience, |_| "a repetition".into());
+    println!("| Repeated | Seconds | Resident KiB after a tenth | After half | At the end |");
+    println!("|---|--:|--:|--:|--:|");
+    for (name, repeat) in REPEATS {
+        let runtime = Runtime::host(2)?;
+        let start = Instant::now();
+        let mut resident = Vec::new();
+        for _ in 0..TENTHS {
+            repeat(&runtime, times.div_ceil(TENTHS)).context(name)?;
+            resident.push(resident_kib()?);
+            progress.fetch_add(1, Relaxed);
+        }
+        let seconds = start.elapsed().as_secs_f64();
+        let [first, middle, last] = [0, 4, 9].map(|tenth| resident[tenth]);
+        println!("| {name} | {seconds:.1} | {first} | {middle} | {last} |");
+        ensure_level(&resident).context(name)?;
+        repeats::shut_down(runtime).context(name)?;
+    }
+    Ok(())
 }
 
 fn crowd(options: &Options, seconds: u64) -> Result<()> {
@@ -123,12 +151,15 @@ fn crowd(options: &Options, seconds: u64) -> Result<()> {
         "{} programs agree with the interpreter; resident KiB at each tenth of the time: {resident:?}",
         started.load(Relaxed)
     );
-    let (middle, last) = (resident[resident.len() / 2], resident[resident.len() - 1]);
-    ensure!(last <= middle + middle / 10 + 4096, "memory has grown in the second half");
+    ensure_level(&resident)?;
     Ok(runtime.shutdown()?)
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    options.crowd.map_or_else(|| soak(&options), |seconds| crowd(&options, seconds.max(1)))
+    match (options.crowd, options.repeat) {
+        (Some(seconds), _) => crowd(&options, seconds.max(1)),
+        (_, Some(times)) => repeat(&options, times),
+        (None, None) => soak(&options),
+    }
 }

@@ -3,6 +3,8 @@
 use crate::prelude::*;
 
 on_every_backend!(
+    a_failure_is_kept_for_whatever_can_still_ask,
+    forgotten_failures_are_counted_at_shutdown,
     poison_follows_reads_across_devices,
     poison_spares_the_stream_the_inputs_and_the_neighbours,
     only_an_overwrite_clears_poison,
@@ -128,5 +130,65 @@ fn a_destructors_panic_is_reported(lab: &Lab) -> Result<()> {
     hold.open()?;
     done.wait()?;
     assert_fails!(rt.shutdown(), Panic, "in a destructor", file!());
+    Ok(())
+}
+
+/// Enough failures that the streams forget those which nothing can ask about.
+fn fail_often(queue: &Queue) -> Result<()> {
+    let mut fences = Vec::new();
+    for _ in 0..1000 {
+        fences.push(closure(queue, (), || Err("noise".into()))?);
+        if fences.len() == 100 {
+            for fence in fences.drain(..) {
+                assert_fails!(fence.wait(), User, "noise");
+            }
+        }
+    }
+    Ok(())
+}
+
+fn a_failure_is_kept_for_whatever_can_still_ask(lab: &Lab) -> Result<()> {
+    let (rt, [first, second]) = lab.start()?;
+    // The barriers keep each failure apart from the fences of the others.
+    let pad = || (0..100).try_for_each(|_| first.barrier().map(drop));
+    let fail_with = |cause: &'static str, target: &mut View<u64>| {
+        pad()?;
+        let fence = closure(&first, target, move || Err(cause.into()))?;
+        pad().map(|()| fence)
+    };
+
+    let fence = fail_with("fence", &mut first.zeros(1)?)?;
+    let (_, invocation) = rt.invoke("long", || fail_with("invocation", &mut first.zeros(1)?))?;
+    let mut poisoned = first.zeros(1)?;
+    fail_with("range", &mut poisoned)?;
+    let mut overwritten = first.zeros(1)?;
+    fail_with("view", &mut overwritten)?;
+    let of_view = overwritten.fence();
+    set(&first, 1, &mut overwritten)?;
+    let stream = second.stream()?;
+    let hold = Hold::new(&rt, &stream)?;
+    let waiting = stream.after(fail_with("wait", &mut first.zeros(1)?)?).barrier()?;
+
+    fail_often(&first)?;
+    hold.open()?;
+    assert_fails!(fence.wait(), User, ": fence");
+    assert_fails!(invocation.wait(), User, ": invocation");
+    assert_fails!(poisoned.read()?.wait(), User, ": range");
+    assert_fails!(of_view.wait(), User, ": view");
+    assert_fails!(waiting.wait(), User, ": wait");
+    assert_eq!(get(&overwritten), [1]);
+    rt.shutdown()
+}
+
+fn forgotten_failures_are_counted_at_shutdown(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    for number in 0..700 {
+        let mut cell = device.zeros::<u64>(1)?;
+        closure(&device, &mut cell, move || Err(format!("unseen {number}.").into()))?;
+        device.barrier()?;
+        fail(&device, &mut cell)?;
+    }
+    fail_often(&device)?;
+    assert_fails!(rt.shutdown(), User, "unseen 0.", "unseen 9.", "and 690 more");
     Ok(())
 }

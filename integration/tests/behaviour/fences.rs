@@ -14,6 +14,8 @@ on_every_backend!(
     work_can_follow_any,
     futures_resolve_and_may_be_dropped,
     a_closure_cannot_await,
+    work_follows_and_cancels_through_a_long_fold,
+    a_new_stream_never_queues_behind_a_held_one,
 );
 
 fn a_timeout_changes_nothing(lab: &Lab) -> Result<()> {
@@ -153,5 +155,75 @@ fn a_closure_cannot_await(lab: &Lab) -> Result<()> {
     on_actor(&device, move || _ = report.send(fence.clone().into_future().now_or_never()))?
         .wait()?;
     assert_fails!(reported.recv().unwrap().unwrap(), InvalidUse);
+    rt.shutdown()
+}
+
+fn work_follows_and_cancels_through_a_long_fold(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let gates = Vec::from_iter((0..100).map(|_| rt.semaphore(0)));
+    let held = device.stream()?.after(gates[0].at(1)).barrier()?;
+    let all = gates.iter().fold(held.clone(), |all, gate| Fence::all([all, gate.at(1)]));
+    let follower = device.after(&all).barrier()?;
+    all.cancel();
+    for gate in &gates[..99] {
+        gate.signal(1)?;
+    }
+    assert_fails!(held.wait(), Cancelled);
+    assert_fails!(follower.wait_timeout(Duration::from_millis(2)), Timeout);
+    gates[99].signal(1)?;
+    assert_fails!(follower.wait(), Cancelled);
+    rt.shutdown()
+}
+
+fn a_new_stream_never_queues_behind_a_held_one(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let gate = rt.semaphore(0);
+    let mut held = Vec::new();
+    for _ in 0..100 {
+        held.push(device.stream()?.after(gate.at(1)).barrier()?);
+    }
+    for _ in 0..10 {
+        device.stream()?.barrier()?.wait_timeout(Duration::from_secs(10))?;
+    }
+    gate.signal(1)?;
+    Fence::all(held).wait()?;
+    rt.shutdown()
+}
+
+/// A walk that visited a shared member once for each path would never end, and one that recursed
+/// would overflow the stack.
+#[test]
+fn deeply_nested_fences_with_shared_members_resolve() -> Result<()> {
+    type Combine = fn([Fence; 2]) -> Fence;
+    let (all, any): (Combine, Combine) = (Fence::all, Fence::any);
+    for inner in [all, any] {
+        let rt = Runtime::host(1)?;
+        let [start, left, right] = [0; 3].map(|value| rt.semaphore(value));
+        let mut fence = start.at(1);
+        for _ in 0..20_000 {
+            fence = any([inner([fence.clone(), left.at(1)]), inner([fence, right.at(1)])]);
+        }
+        let follower = rt.device(0)?.after(&fence).barrier()?;
+        assert_fails!(fence.wait_timeout(Duration::from_millis(10)), Timeout, "semaphore");
+        start.signal(1)?;
+        right.signal(1)?;
+        follower.wait()?;
+        rt.shutdown()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_choice_that_has_been_made_stands_within_other_fences() -> Result<()> {
+    let rt = Runtime::host(1)?;
+    let [first, second, other] = [0; 3].map(|value| rt.semaphore(value));
+    let choice = Fence::any([first.at(1), second.at(1)]);
+    let outer = Fence::all([choice.clone(), other.at(1)]);
+    first.signal(1)?;
+    choice.wait()?;
+    second.fail("too late");
+    other.signal(1)?;
+    outer.wait()?;
+    Fence::any([choice, rt.semaphore(0).at(0)]).wait()?;
     rt.shutdown()
 }

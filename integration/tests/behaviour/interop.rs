@@ -9,9 +9,14 @@ use fencework::cudarc::driver::result::ctx;
 use fencework_integration::lab::foreign_stream;
 use fencework_integration::on_targets;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fencework::sim::Simulation;
+use fencework_integration::lab::Shape;
+
 use crate::prelude::*;
 
-on_every_backend!(a_tensor_goes_out_and_in_by_dlpack);
+on_every_backend!(a_tensor_goes_out_and_in_by_dlpack, a_failed_borrow_ends_each_use_or_cancels_it);
 on_targets!([host Host, sim Sim(Ring)]: an_owner_is_released_once_after_the_last_use, borrowed_memory_is_back_even_after_an_error);
 on_targets!([cuda Cuda, cuda_staged CudaStaged, cuda_shared CudaShared]:
     a_slice_is_adopted_and_borrowed, a_buffer_is_lent_to_cublas, a_stream_is_held_once_the_fence_is_issued,
@@ -195,5 +200,101 @@ fn the_thread_keeps_its_context(lab: &Lab) -> Result<()> {
         );
     }
     assert_eq!(ctx::get_current().unwrap(), before);
+    rt.shutdown()
+}
+
+fn a_failed_borrow_ends_each_use_or_cancels_it(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    for _ in 0..10 {
+        let gate = rt.semaphore(0);
+        let (mut running, mut held) = (Fence::default(), Fence::default());
+        let function = |view: &mut View<u64>| {
+            for value in 0..20 {
+                running = set(&device, value, view)?;
+            }
+            held = set(&device.stream()?.after(gate.at(1)), 99, view)?;
+            Err::<(), _>(fencework::Error::user("no"))
+        };
+        if lab.is_cuda() {
+            let stream = foreign_stream(&device);
+            let mut slice = stream.alloc_zeros::<u64>(2).unwrap();
+            assert_fails!(device.borrow_cuda(&stream, &mut slice, function), User);
+        } else {
+            assert_fails!(device.borrow_host(&mut [0; 2], function), User);
+        }
+        assert_eq!(format!("{running:?}"), "Fence(succeeded)");
+        gate.signal(1)?;
+        assert_fails!(held.wait(), Cancelled);
+    }
+    rt.shutdown()
+}
+
+/// Each use of the slice is behind a semaphore that is signalled only once the borrow has ended.
+#[test]
+fn a_borrow_that_ends_early_is_prompt_and_leaves_its_memory_alone() -> Result<()> {
+    let simulation = Simulation::new(&Shape::Switched.topology(2), 1);
+    for (builder, can_stall) in
+        [(Runtime::builder().host(2), false), (Runtime::builder().simulated(simulation), true)]
+    {
+        let rt = builder.stall_timeout(Duration::from_millis(20)).build()?;
+        let (first, second, gate) = (rt.device(0)?, rt.device(1)?, rt.semaphore(0));
+        let mut mine = [1u64; 4];
+        let mut later = Vec::new();
+        let mut use_later = |view: &mut View<u64>| {
+            later.push(set(&first.stream()?.after(gate.at(1)), 7, view)?);
+            later.push(second.copy(view, &mut second.alloc(4)?)?);
+            Ok(())
+        };
+
+        let refused = first.borrow_host(&mut mine, |view| {
+            use_later(view).and(Err::<(), _>(fencework::Error::user("no")))
+        });
+        assert_fails!(refused, User, "no");
+        let panicked = catch_unwind(AssertUnwindSafe(|| {
+            first.borrow_host(&mut mine, |view| use_later(view).map(|()| panic!("planted")))
+        }));
+        assert!(panicked.is_err());
+        if can_stall {
+            assert_fails!(first.borrow_host(&mut mine, &mut use_later), Stalled, "semaphore");
+        }
+
+        gate.signal(1)?;
+        for fence in later {
+            assert_fails!(fence.wait(), Cancelled, "the borrow of its memory has ended");
+        }
+        assert_eq!(mine, [1; 4]);
+        rt.shutdown()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_borrow_behind_gated_memory_stalls() -> Result<()> {
+    let builder = Runtime::builder().host(1).capacity(4 << 20);
+    let rt = builder.stall_timeout(Duration::from_millis(20)).build()?;
+    let (device, gate) = (rt.device(0)?, rt.semaphore(0));
+    drop(device.stream()?.after(gate.at(1)).zeros::<u8>(4 * MIB)?);
+    let source = device.full(7u8, 4 * MIB)?;
+    let mut mine = [1u8; 4];
+    let copied = device.borrow_host(&mut mine, |view| device.copy(&source.slice(..4)?, view));
+    assert_fails!(copied, Stalled, "found room only in memory");
+    gate.signal(1)?;
+    rt.shutdown().map(|()| assert_eq!(mine, [1; 4]))
+}
+
+#[test]
+fn a_panic_in_a_borrow_does_not_wait_for_a_late_rank() -> Result<()> {
+    let rt = Runtime::host(2)?;
+    let world = rt.world()?;
+    let mut mine = [1u64; 4];
+    let mut reduced = Fence::default();
+    let panicked = catch_unwind(AssertUnwindSafe(|| {
+        world[0].device().borrow_host(&mut mine, |view| -> Result<()> {
+            reduced = world[0].all_reduce(view, fencework::Reduction::Sum)?;
+            panic!("planted")
+        })
+    }));
+    assert!(panicked.is_err());
+    assert!(reduced.poll().is_some_and(|outcome| outcome.is_err()));
     rt.shutdown()
 }

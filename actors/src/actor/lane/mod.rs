@@ -177,7 +177,7 @@ impl Lane {
         self.traced::<IS_TRACED>(context, |trace, own, streams| {
             trace.begin(&operation, own, streams)
         });
-        if self.timeline.may_be_cancelled(self.issued() + 1) {
+        if self.timeline.cancellations.may_include(self.issued() + 1) {
             self.look_for_cancellation();
         }
         let outcome = match self.held_failure.take() {
@@ -228,7 +228,7 @@ impl Lane {
     #[inline(never)]
     fn look_for_cancellation(&mut self) {
         if self.begun <= self.issued() && self.held_failure.is_none() {
-            self.held_failure = self.timeline.cancellation(self.issued() + 1);
+            self.held_failure = self.timeline.cancellations.cause(self.issued() + 1);
         }
     }
 
@@ -353,7 +353,7 @@ impl Lane {
     }
 
     /// The lane has been quiet for a while: arranges for the bell to ring when it can issue again.
-    pub fn arm(&mut self, context: &mut Context, park: impl FnOnce(u64) -> bool) {
+    pub fn arm(&mut self, context: &mut Context, park: impl FnOnce(&mut Reader) -> bool) {
         self.mark_rest(context);
         if self.is_armed {
             return;
@@ -373,7 +373,7 @@ impl Lane {
             }
             // A head that is not held waits for the device, or for its turn.
             None if has_head => self.is_starved || self.issued() - self.completed >= IN_FLIGHT_MAX,
-            None => park(self.issued()),
+            None => park(&mut self.reader),
         };
     }
 }

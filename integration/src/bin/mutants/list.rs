@@ -36,6 +36,8 @@ const fn cuda(
 const RANGES: &str = "actors/src/ledger/ranges.rs";
 const SUBMIT: &str = "actors/src/ledger/submit.rs";
 const LANES: &str = "actors/src/ledger/lanes.rs";
+const FORGETTING: &str = "actors/src/ledger/forgetting.rs";
+const LOAN: &str = "actors/src/interop/loan.rs";
 const WAITS: &str = "actors/src/actor/waits.rs";
 const LANE: &str = "actors/src/actor/lane/deferred.rs";
 const MEMORY: &str = "actors/src/actor/memory/mod.rs";
@@ -69,7 +71,12 @@ pub const MUTANTS: &[Mutant] = &[
     both("work waits for a given fence", SUBMIT, "additions.waits.iter()", "additions.waits.iter().filter(|_| !ON)"),
     both("work waits for its invocation's fence", SUBMIT, "&invoke::enclosing_waits(&self.home)", "&if ON { Fence::default() } else { invoke::enclosing_waits(&self.home) }"),
     both("a gated stream's block goes only to a whole use", SUBMIT, "is_whole && is_sole_lane", "(ON || is_whole) && is_sole_lane"),
-    both("a dropped stream's lane is reused once drained", LANES, "Some(lane) if lanes[lane].is_drained()", "Some(lane) if ON || lanes[lane].is_drained()"),
+    both("a new stream avoids gated lanes", LANES, "else if self.next_point().is_gated()", "else if !ON && self.next_point().is_gated()"),
+    both("a failure is kept for a fence", FORGETTING, "questions.add(timeline, starts));", "if !ON { questions.add(timeline, starts) });"),
+    both("a failure is kept for a range", FORGETTING, "questions.add(&point.timeline, point.value..=point.value);", "if !ON { questions.add(&point.timeline, point.value..=point.value) }"),
+    both("a failure is kept for a wait", FORGETTING, "wait.inputs > 0", "wait.inputs > 0 && !ON"),
+    both("a borrow that fails waits for its running uses", LOAN, "while !ended.is_resolved()", "while !ON && !ended.is_resolved()"),
+    both("a borrow that fails cancels its held uses", LOAN, "filter(|pending| pending.is_held_back())", "filter(|pending| !ON && pending.is_held_back())"),
     both("a transfer avoids gated lanes", LANES, "!gates.implies(gate)", "!ON && !gates.implies(gate)"),
     both("a caller waits for room", LANES, "if let Some(room) = self.look_for_room(bytes, limits)", "if let Some(room) = self.look_for_room(bytes, limits).filter(|_| !ON)"),
     both("work waits for a semaphore", WAITS, "!fence.is_resolved()", "!ON && !fence.is_resolved()"),
