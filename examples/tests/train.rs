@@ -170,3 +170,12 @@ fn a_replayed_step_equals_the_eager_one_bit_for_bit() {
         assert_eq!(eager, replayed, "{backend}, {devices:?}");
     }
 }
+
+/// Shutdown returns the error too, but a long run may be hours from that.
+#[test]
+fn a_trace_on_a_full_disk_says_where_it_ends() {
+    let mut command = Command::new(TRAIN);
+    command.args(["--steps", "2"]).env("FENCEWORK_BACKEND", "host");
+    let printed = run_isolated(command.env("FENCEWORK_TRACE", "/dev/full"));
+    assert!(printed.err.contains("the trace /dev/full ends here: No space"), "{printed:?}");
+}

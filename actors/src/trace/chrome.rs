@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Activity;
+use crate::runtime::print;
 use crate::{Error, ErrorKind, MemoryKind, Result, user_file};
 
 /// The version of the traces that are written. It rises when a reader of the last one would misread a file.
@@ -292,7 +293,7 @@ impl Chrome {
         if let Ok(file) = &mut self.file
             && let Err(why) = file.write_all(&self.text)
         {
-            tracing::warn!("the trace {} ends here: {why}", self.path.display());
+            print(format_args!("the trace {} ends here: {why}", self.path.display()));
             self.file = Err(why);
         }
         self.text.clear();
