@@ -204,6 +204,10 @@ impl Lab {
 
     /// The stand-in, for a test that runs nowhere else.
     pub fn standin(&self) -> &StandIn {
+        assert!(
+            self.limits.is_none(),
+            "a behaviour test also runs on real GPUs: move it to tests/standin"
+        );
         self.standin.as_ref().expect("this test needs the stand-in")
     }
 

@@ -10,7 +10,6 @@ use std::thread;
 use fencework::batch::{Column, Constant, Pipeline};
 use fencework::kernel;
 use fencework_integration::on_targets;
-use fencework_integration::standin::Fault;
 
 use crate::prelude::*;
 
@@ -20,7 +19,6 @@ on_every_backend!(
     held_batches_and_feeds_are_dropped_as_their_thread_ends
 );
 on_targets!([host Host]: a_batch_that_no_device_supports_leaves_out_none);
-on_cuda!(a_constant_whose_upload_has_failed_goes_up_again);
 
 type Value = Column<u64>;
 
@@ -115,24 +113,5 @@ fn a_batch_that_no_device_supports_leaves_out_none(lab: &Lab) -> Result<()> {
     assert_fails!(pipeline.run(vec![1; 4])?.wait(), Unsupported, "without_a_host_body");
     is_exotic.store(false, SeqCst);
     assert_eq!(pipeline.run(vec![1; 4])?.wait()?, [2; 4]);
-    rt.shutdown()
-}
-
-fn a_constant_whose_upload_has_failed_goes_up_again(lab: &Lab) -> Result<()> {
-    let (rt, [device]) = lab.start()?;
-    let [x, y] = [(); 2].map(|()| Value::new(1));
-    // A stage's operands go up in their order, so the next upload is the constant's.
-    let mut pipeline =
-        Pipeline::new(&rt, x, y).stage((Constant::new([7u64]), x), y, |chunk, (key, x), y| {
-            blend(chunk, 0, x, key, y)
-        })?;
-    lab.standin().inject(Fault {
-        call: Some("cuMemcpyHtoDAsync_v2".into()),
-        after: 0,
-        status: 999,
-    });
-    assert_fails!(pipeline.run(vec![1])?.wait(), Driver, "cuMemcpyHtoDAsync");
-    assert_eq!(pipeline.run(vec![1])?.wait()?, [mix(1, 0, 7)]);
-    assert_eq!(device.memory().live, 256);
     rt.shutdown()
 }

@@ -6,3 +6,4 @@ mod faults;
 mod graphs;
 mod limits;
 mod memory;
+mod pipelines;
