@@ -194,7 +194,8 @@ impl DeviceState {
         Self::catch_up(ledger)?;
         // SAFETY: the placement has been published, and our caller holds the buffer.
         let placement = unsafe { slot.get() };
-        let ungated = placement.moves.iter().copied().filter(|point| !point.is_gated());
+        let ungated =
+            placement.moves.iter().map(|planned| planned.point).filter(|point| !point.is_gated());
         fence_of(&Vec::from_iter(ungated)).settle(None)?;
         let site = Location::caller();
         placement.lack().map_or(Ok(()), |cause| Err(cause.or_at(site)))
@@ -282,7 +283,7 @@ impl DeviceState {
         let mut ledger = self.lock();
         ledger.check_open()?;
         ledger.report_open_gates();
-        let uses = ledger.buffers.frees.ungated_uses();
+        let uses = ledger.buffers.ungated_uses();
         Ok(ledger.lanes.request_trim(uses))
     }
 }

@@ -32,8 +32,8 @@ pub(super) struct Allocation {
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
-    /// Admitted, and at this index of `unplaced`.
-    Unplaced(usize),
+    /// Admitted, and at this index of `unplaced`. An empty buffer needs no block, and is not listed.
+    Unplaced(Option<usize>),
     /// Sent to the pool as the request `at`. If `is_answered`, its slot can be read.
     Placed { slot: SlotRef, at: Point, is_answered: bool },
     /// It stands for a storage of a graph, by the recording's number and its own. It has no block.
@@ -71,9 +71,9 @@ pub(super) struct Known<'a> {
 #[derive(Default)]
 pub(super) struct Buffers {
     pub allocations: Slab<Allocation>,
-    pub unplaced: Vec<usize>,
+    unplaced: Vec<usize>,
     slots: SlotStore,
-    pub frees: Frees,
+    frees: Frees,
     /// By kind.
     pub accounts: [Account; MemoryKind::COUNT],
     pub census: Census,
@@ -123,12 +123,11 @@ impl Buffers {
     /// Makes the record of an unwritten buffer, and returns its key.
     #[inline]
     pub fn add(&mut self, kind: MemoryKind, used_bytes: u64, bytes: u64, site: Site) -> usize {
-        let (ranges, users, state) =
-            (Ranges::Unwritten, Users::default(), State::Unplaced(self.unplaced.len()));
+        let index = (bytes > 0).then_some(self.unplaced.len());
         let key = self.allocations.insert(Allocation {
-            ranges,
-            users,
-            state,
+            ranges: Ranges::Unwritten,
+            users: Users::default(),
+            state: State::Unplaced(index),
             kind,
             site,
             label: None,
@@ -137,16 +136,27 @@ impl Buffers {
             owners: 1,
         });
         self.census.add(&self.allocations[key]);
-        self.unplaced.push(key);
+        if index.is_some() {
+            self.unplaced.push(key);
+        }
         self.accounts[kind as usize].live += bytes;
         self.note(|time| Event::Allocated { key, kind, bytes, site, time });
         key
     }
 
-    pub fn unlist(&mut self, index: usize) {
+    pub fn pending_bytes(&mut self, kind: MemoryKind) -> u64 {
+        self.frees.pending_bytes(kind, &mut self.slots.vacant)
+    }
+
+    pub fn ungated_uses(&mut self) -> Points {
+        self.frees.ungated_uses(&mut self.slots.vacant)
+    }
+
+    fn unlist(&mut self, index: Option<usize>) {
+        let Some(index) = index else { return };
         self.unplaced.swap_remove(index);
         if let Some(&moved) = self.unplaced.get(index) {
-            self.allocations[moved].state = State::Unplaced(index);
+            self.allocations[moved].state = State::Unplaced(Some(index));
         }
     }
 }
@@ -155,7 +165,7 @@ impl Ledger {
     /// Sends the pool every buffer that has not been used yet.
     pub(super) fn place_admitted(&mut self, except: Option<usize>) {
         for key in self.buffers.unplaced.clone() {
-            if Some(key) != except && self.buffers.allocations[key].bytes > 0 {
+            if Some(key) != except {
                 self.place(key, Need::ADMITTED);
             }
         }

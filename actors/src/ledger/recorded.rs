@@ -30,7 +30,6 @@ impl DeviceState {
         }
         let buffers = &mut self.lock().buffers;
         let key = buffers.add(kind, bytes as u64, 0, Location::caller());
-        buffers.unlist(buffers.unplaced.len() - 1);
         buffers.allocations[key].state = State::Recorded(storage);
         Ok(key)
     }

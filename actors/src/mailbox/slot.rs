@@ -9,8 +9,8 @@ use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 
 use crate::Error;
-use crate::pool::PieceId;
-use crate::timeline::{Point, Points, Wait};
+use crate::pool::{PieceId, PlannedMove};
+use crate::timeline::Points;
 
 const SLOTS_IN_CHUNK: usize = 64;
 
@@ -23,7 +23,7 @@ pub(crate) struct Placement {
     /// The uses of the block's earlier owners, which every first use of a range must follow.
     pub inherited: Points,
     /// Those of them that bring the block's pages.
-    pub moves: Box<[Point]>,
+    pub moves: Box<[PlannedMove]>,
     /// Why there is no block.
     pub failure: Option<Error>,
 }
@@ -41,8 +41,7 @@ impl Placement {
     /// Why the buffer has no memory. Its moves have been made.
     #[cold]
     pub fn lack(&self) -> Option<Error> {
-        let failed_move =
-            || self.moves.iter().find_map(|&point| Wait { point, inputs: 1 }.failure());
+        let failed_move = || self.moves.iter().find_map(|planned| planned.failure.get().cloned());
         self.failure.clone().or_else(failed_move)
     }
 }

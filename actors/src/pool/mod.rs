@@ -24,11 +24,11 @@ use std::task::Waker;
 use fencework_devices::{Growth, Memory};
 pub(crate) use geometry::{ALIGNMENT, CAPACITY_MAX, Geometry, Room};
 use layout::Layout;
-pub(crate) use moves::Deferred;
+pub(crate) use moves::{Deferred, PlannedMove};
 use pages::Pages;
 pub(crate) use pieces::PieceId;
 
-use crate::timeline::{Point, Points, TimelineSource};
+use crate::timeline::{Points, TimelineSource};
 use crate::{Error, ErrorKind, Result};
 
 /// Names a stream as the program sees it. Unlike a lane, it is the same under every schedule.
@@ -83,7 +83,7 @@ pub(crate) struct Block {
     /// What the block's first uses must follow.
     pub inherited: Points,
     /// Each move that brings it pages. If any fails, the block has no memory.
-    pub moves: Box<[Point]>,
+    pub moves: Box<[PlannedMove]>,
 }
 
 pub(crate) struct Pool {
@@ -143,7 +143,7 @@ impl Pool {
             .layout
             .find(bytes, need, self.layout.geometry.pages_max)
             .ok_or_else(|| self.no_room())?;
-        let (spot, moves) = match self.pages.back(&spot, &self.layout) {
+        let (spot, planned) = match self.pages.back(&spot, &self.layout) {
             Ok(moves) => (spot, moves),
             // Others have taken the memory, so the request must do with the pages that we have.
             Err(refusal) => {
@@ -153,8 +153,9 @@ impl Pool {
         };
         let (offset, bytes) = (spot.range.start, spot.range.end - spot.range.start);
         let (piece, mut inherited) = self.layout.take(spot);
+        let moves = Vec::from_iter(planned.iter().map(|planned| planned.point));
         inherited.add_all(&moves);
-        Ok(Block { piece, bytes, address: self.pages.address(offset), inherited, moves })
+        Ok(Block { piece, bytes, address: self.pages.address(offset), inherited, moves: planned })
     }
 
     #[inline]

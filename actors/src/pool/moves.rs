@@ -4,8 +4,10 @@
 //! on a timeline, which the first uses of its new addresses wait for like any other.
 
 use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
+use crate::Error;
 use crate::timeline::{GateSet, Point, Points, TimelineRef, TimelineSource};
 
 /// Something that the actor does once some points have completed.
@@ -46,9 +48,17 @@ pub(super) struct Move {
     pub to: Vec<u64>,
 }
 
+/// What the blocks that wait for a move know of it.
+#[derive(Clone, Debug)]
+pub(crate) struct PlannedMove {
+    pub point: Point,
+    /// It is set before the point completes. It is not on the timeline, so that it goes with the blocks.
+    pub failure: Arc<OnceLock<Error>>,
+}
+
 struct Line {
     timeline: TimelineRef,
-    moves: VecDeque<Deferred<Move>>,
+    moves: VecDeque<Deferred<(PlannedMove, Move)>>,
 }
 
 /// The first line has the ungated moves. A gated one has a line to itself, and so holds up no other.
@@ -62,7 +72,7 @@ impl Moves {
         Self { lines: Vec::new(), timelines }
     }
 
-    pub fn push(&mut self, waits: Points, action: Move, is_gated: bool) -> Point {
+    pub fn push(&mut self, waits: Points, action: Move, is_gated: bool) -> PlannedMove {
         let is_fit =
             |&index: &usize| self.lines.get(index).is_none_or(|line| line.moves.is_empty());
         let index = if is_gated { (1..).find(is_fit).expect("there is always a next") } else { 0 };
@@ -77,18 +87,17 @@ impl Moves {
         if !gates.is_empty() {
             timeline.gates.add(point.value, &gates);
         }
-        moves.push_back(Deferred::new(waits, action));
-        point
+        let planned = PlannedMove { point, failure: Arc::default() };
+        moves.push_back(Deferred::new(waits, (planned.clone(), action)));
+        planned
     }
 
     /// A move that can be made now. The caller completes its point before it asks again.
-    pub fn pop_due(&mut self, waker: &Waker) -> Option<(Point, Move)> {
-        self.lines.iter_mut().find_map(|Line { timeline, moves }| {
-            moves.front_mut()?.is_due(waker).then_some(())?;
-            Some((
-                Point { timeline: *timeline, value: timeline.completed.get() + 1 },
-                moves.pop_front()?.action,
-            ))
-        })
+    pub fn pop_due(&mut self, waker: &Waker) -> Option<(PlannedMove, Move)> {
+        let due = self
+            .lines
+            .iter_mut()
+            .find_map(|line| line.moves.pop_front_if(|next| next.is_due(waker)));
+        due.map(|due| due.action)
     }
 }

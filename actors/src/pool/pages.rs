@@ -9,8 +9,8 @@ use fencework_devices::Memory;
 
 use super::geometry::{Geometry, Growth, PageTable, segment_of, within_segment};
 use super::layout::{Layout, Spot};
-use super::moves::{Move, Moves};
-use crate::timeline::{Point, Points, TimelineSource};
+use super::moves::{Move, Moves, PlannedMove};
+use crate::timeline::{Points, TimelineSource};
 use crate::{Error, Result};
 
 pub(super) struct Pages {
@@ -25,7 +25,7 @@ pub(super) struct Pages {
     /// How many frees there had been when a page last left, or all, if one has failed to come.
     disturbed_at: u64,
     /// For each page that a pending move names, the last such move.
-    last_moves: HashMap<u64, Point>,
+    last_moves: HashMap<u64, PlannedMove>,
     moves: Moves,
 }
 
@@ -63,7 +63,7 @@ impl Pages {
     /// Sees to it that the spot will have pages, and returns the moves that bring them. On failure,
     /// it holds no more memory than before.
     #[inline]
-    pub fn back(&mut self, spot: &Spot, layout: &Layout) -> Result<Box<[Point]>> {
+    pub fn back(&mut self, spot: &Spot, layout: &Layout) -> Result<Box<[PlannedMove]>> {
         if self.is_mapped.count_default(&spot.range) == 0
             && !self.is_moving()
             && spot.evicted.is_empty()
@@ -78,9 +78,9 @@ impl Pages {
         provided?;
         // A later move of a line does not stand for an earlier one, which may fail alone.
         let mut moves = Vec::from_iter(self.moves_of(self.geometry.pages(&spot.range)));
-        moves.sort_unstable_by_key(|point| (point.timeline.id, point.value));
-        moves.dedup();
-        Ok(moves.into())
+        moves.sort_unstable_by_key(|planned| (planned.point.timeline.id, planned.point.value));
+        moves.dedup_by_key(|planned| planned.point);
+        Ok(moves.into_iter().cloned().collect())
     }
 
     /// Takes the chunk that the spot starts.
@@ -167,14 +167,16 @@ impl Pages {
         quiet.into_iter().chain(busy).take(count).collect()
     }
 
-    fn moves_of(&self, pages: impl IntoIterator<Item = u64>) -> impl Iterator<Item = Point> {
-        pages.into_iter().filter_map(|page| self.last_moves.get(&page).copied())
+    fn moves_of(&self, pages: impl IntoIterator<Item = u64>) -> impl Iterator<Item = &PlannedMove> {
+        pages.into_iter().filter_map(|page| self.last_moves.get(&page))
     }
 
     /// What must complete before these pages are unmapped.
     fn last_uses(&self, pages: &[u64], pending: &[(Range<u64>, &Points)]) -> Points {
         let mut uses = Points::default();
-        self.moves_of(pages.iter().copied()).for_each(|point| uses.add(point));
+        for earlier in self.moves_of(pages.iter().copied()) {
+            uses.add(earlier.point);
+        }
         for page in pages.iter().map(|&page| self.geometry.page(page)) {
             let later = &pending[pending.partition_point(|(range, _)| range.end <= page.start)..];
             later
@@ -190,30 +192,35 @@ impl Pages {
             return;
         }
         let mut waits = self.last_uses(&action.from, &layout.pending());
-        self.moves_of(action.to.iter().copied()).for_each(|point| waits.add(point));
+        for earlier in self.moves_of(action.to.iter().copied()) {
+            waits.add(earlier.point);
+        }
         self.disturbed_at = self.disturbed_at.max(layout.frees);
         self.note(&action.from, false);
         self.note(&action.to, true);
         let pages = [&action.from[..], &action.to].concat();
-        let point = self.moves.push(waits, action, is_gated);
-        self.last_moves.extend(pages.into_iter().map(|page| (page, point)));
+        let planned = self.moves.push(waits, action, is_gated);
+        self.last_moves.extend(pages.into_iter().map(|page| (page, planned.clone())));
     }
 
     pub fn make_moves(&mut self, waker: &Waker) -> Result<u64> {
         let (mut made, mut outcome) = (0, Ok(()));
-        while let Some((point, Move { from, to })) = self.moves.pop_due(waker) {
+        while let Some((PlannedMove { point, failure }, Move { from, to })) =
+            self.moves.pop_due(waker)
+        {
             outcome = outcome.and(self.unmap(&from));
             let mapped = self.map(&to);
             self.memory.release_spares();
             let mut is_last = |page: &u64| {
-                self.last_moves.get(page) == Some(&point) && self.last_moves.remove(page).is_some()
+                self.last_moves.get(page).is_some_and(|last| last.point == point)
+                    && self.last_moves.remove(page).is_some()
             };
             from.iter().for_each(|page| _ = is_last(page));
             let settled = Vec::from_iter(to.into_iter().filter(is_last));
             if let Err(refusal) = mapped {
                 self.note(&settled, false);
                 self.disturbed_at = u64::MAX;
-                point.timeline.fail(point.value, point.value, refusal);
+                failure.get_or_init(|| refusal);
             }
             self.held_bytes = self.memory.held_bytes();
             point.timeline.completed.advance(point.value);

@@ -89,6 +89,10 @@ fn uses(timeline: TimelineRef, value: u64) -> Points {
     points
 }
 
+fn has_its_pages(block: &Block) -> bool {
+    block.moves.iter().all(|planned| planned.point.is_complete())
+}
+
 fn need(stream: u64) -> Need {
     Need { user: Some(StreamName(stream)), gated: Gated::Own, slack_kib: 0 }
 }
@@ -140,9 +144,9 @@ fn a_refusal_of_pages_falls_back_to_pending_ones() -> Result<()> {
     free(&mut pool, &first, 1, uses(timeline, 1));
     ledger.lock().pages_max = Some(8);
     let moved = pool.allocate(16 * MIB, need(2))?.moves;
-    assert_eq!((pool.make_moves(Waker::noop())?, moved[0].is_complete()), (0, false));
+    assert_eq!((pool.make_moves(Waker::noop())?, moved[0].point.is_complete()), (0, false));
     timeline.completed.advance(1);
-    assert_eq!((pool.make_moves(Waker::noop())?, moved[0].is_complete()), (1, true));
+    assert_eq!((pool.make_moves(Waker::noop())?, moved[0].point.is_complete()), (1, true));
     assert_eq!(pool.allocate(MIB, need(2)).err().unwrap().to_string(), "taken");
     Ok(())
 }
@@ -166,9 +170,24 @@ fn a_block_knows_each_move_that_brings_it_a_page() -> Result<()> {
             .iter()
             .filter(under)
             .flat_map(|block| &block.moves)
-            .all(|point| both.moves.contains(point))
+            .all(|planned| both.moves.iter().any(|known| known.point == planned.point))
     );
     assert!(both.moves.len() > 1, "{:?}", both.moves);
+    Ok(())
+}
+
+#[test]
+fn a_failed_move_is_remembered_only_by_its_blocks() -> Result<()> {
+    let (mut pool, ledger) = pool(3 * PAGE, Growth::Pages);
+    let blocks = [(); 3].map(|()| pool.allocate(PAGE, need(1)).unwrap());
+    free(&mut pool, &blocks[0], 1, Points::default());
+    free(&mut pool, &blocks[2], 1, Points::default());
+    let moves = pool.allocate(2 * PAGE, Need::ASKED)?.moves;
+    ledger.lock().pages_max = Some(0);
+    pool.make_moves(Waker::noop())?;
+    let PlannedMove { point, failure } = &moves[0];
+    assert_eq!(failure.get().unwrap().to_string(), "taken");
+    assert_eq!((Arc::strong_count(failure), point.timeline.failures.len()), (1, 0));
     Ok(())
 }
 
@@ -302,7 +321,7 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
             submitted[stream] += 1;
             // With nothing to hold a stream back here, the free says itself what its uses followed.
             let mut all = uses(timelines[stream], submitted[stream]);
-            if block.moves.iter().all(Point::is_complete) {
+            if has_its_pages(&block) {
                 ledger.lock().uses.push((addresses(&block), all[0]));
             }
             all.add_all(&block.inherited);
@@ -368,7 +387,7 @@ fn play(seed: u64, schedule: u64) -> Vec<Option<u64>> {
             blocks.push(block);
         }
         let ledger = ledger.lock();
-        let ready = blocks.iter().filter(|block| block.moves.iter().all(Point::is_complete));
+        let ready = blocks.iter().filter(|block| has_its_pages(block));
         assert!(
             ready.map(addresses).flat_map(pages).all(|page| ledger.mapped.contains(&(page * PAGE))),
             "seed {seed}"

@@ -9,6 +9,7 @@ mod counter;
 mod events;
 mod failures;
 mod gates;
+mod reminders;
 mod source;
 
 use std::cmp::Reverse;
@@ -25,6 +26,7 @@ pub(crate) use counter::{Counter, Ticket};
 pub(crate) use events::Events;
 use failures::Failures;
 pub(crate) use gates::{Gate, GateSet, Gates};
+pub(crate) use reminders::Reminders;
 pub(crate) use source::TimelineSource;
 
 use crate::Error;

@@ -135,3 +135,35 @@ fn many_refusals_beside_many_buffers_stay_quick_and_exact() -> Result<()> {
     }
     rt.shutdown()
 }
+
+/// A look at every held free for each refusal would take billions of steps here.
+#[test]
+fn many_refusals_beside_held_frees_stay_quick_and_exact() -> Result<()> {
+    const ROUNDS: u64 = 40_000;
+    let rt = Runtime::builder().capacity(256 * ROUNDS).queue_depth(1 << 20).build()?;
+    let device = rt.device(0)?;
+    let hold = Hold::new(&rt, &device)?;
+    let mut buffers = (0..ROUNDS).map(|_| device.full(1u8, 1)).collect::<Result<Vec<_>>>()?;
+    let _survivor = buffers.pop();
+    for (dropped, buffer) in (1..).zip(buffers) {
+        drop(buffer);
+        let pending = format!("pending: {} bytes", 256 * dropped);
+        assert_fails!(device.alloc::<u8>(256 * ROUNDS as usize), OutOfMemory, pending);
+    }
+    hold.open()?;
+    device.barrier()?.wait()?;
+    assert_eq!(device.memory().pending, 0);
+    rt.shutdown()
+}
+
+/// A look at every empty buffer for each request to the actor would take billions of steps here.
+#[test]
+fn empty_buffers_do_not_slow_a_full_pool() -> Result<()> {
+    let rt = Runtime::builder().capacity(512).build()?;
+    let device = rt.device(0)?;
+    let _empties = (0..300_000).map(|_| device.alloc::<u8>(0)).collect::<Result<Vec<_>>>()?;
+    for round in 0..5000u32 {
+        assert_eq!(device.full(round, 128)?.slice(127..)?.read()?.wait()?, [round]);
+    }
+    rt.shutdown()
+}

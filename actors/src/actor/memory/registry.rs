@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
-use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 
 use fencework_devices::Registration;
 use fencework_devices::sim::Touch;
-use parking_lot::Mutex;
 
 use crate::Error;
 use crate::actor::scheduler::Context;
@@ -16,7 +14,7 @@ use crate::mailbox::{Placement, Registering};
 use crate::pool::{ALIGNMENT, Deferred};
 use crate::queue::Kept;
 use crate::runtime::Helper;
-use crate::timeline::Points;
+use crate::timeline::{Points, Reminders};
 
 struct Registered {
     address: Option<u64>,
@@ -34,27 +32,13 @@ impl Drop for Registered {
     }
 }
 
-/// Says which dropped buffer may have become due, so that the actor need not look at them all.
-struct Reminder {
-    number: u64,
-    to_check: Arc<Mutex<Vec<u64>>>,
-    actor: Waker,
-}
-
-impl Wake for Reminder {
-    fn wake(self: Arc<Self>) {
-        self.to_check.lock().push(self.number);
-        self.actor.wake_by_ref();
-    }
-}
-
 /// Each buffer is known by its placement's number.
 #[derive(Default)]
 pub(super) struct Registry {
     live: HashMap<u64, Registered>,
     leaving: BTreeMap<u64, Deferred<Registered>>,
-    /// Those of `leaving` that are new, or whose reminders have been woken.
-    to_check: Arc<Mutex<Vec<u64>>>,
+    /// Those of `leaving` that are new, or one of whose uses has completed.
+    to_check: Reminders,
 }
 
 impl Registry {
@@ -95,7 +79,7 @@ impl Registry {
         let registered = self.live.remove(&number)?;
         let address = registered.address;
         self.leaving.insert(number, Deferred::new(uses, registered));
-        self.to_check.lock().push(number);
+        self.to_check.add(number);
         address
     }
 
@@ -105,14 +89,13 @@ impl Registry {
         if self.leaving.is_empty() {
             return;
         }
-        let mut numbers = mem::take(&mut *self.to_check.lock());
+        let mut numbers = self.to_check.take();
         if is_thorough {
             numbers = self.leaving.keys().copied().collect();
         }
         for number in numbers {
             let Some(leaving) = self.leaving.get_mut(&number) else { continue };
-            let to_check = Arc::clone(&self.to_check);
-            let waker = &Waker::from(Arc::new(Reminder { number, to_check, actor: actor.clone() }));
+            let waker = &self.to_check.waker(number, actor);
             let is_in_use = !leaving.is_due(waker);
             if !is_in_use {
                 self.leaving.remove(&number);

@@ -60,16 +60,22 @@ impl fmt::Display for Bytes {
 impl DeviceState {
     pub fn memory(&self, kind: MemoryKind) -> MemoryStats {
         // In a forked child, the lock may be held by a thread that is not there.
-        if self.home.is_forked() { MemoryStats::default() } else { self.stats(&self.lock(), kind) }
+        if self.home.is_forked() {
+            MemoryStats::default()
+        } else {
+            self.stats(&mut self.lock(), kind)
+        }
     }
 
     fn figure(&self, kind: MemoryKind, which: impl Fn(&PoolFigures) -> &AtomicU64) -> Option<u64> {
         self.pools.get(kind as usize).map(|pool| which(&pool.figures).load(Relaxed))
     }
 
-    fn stats(&self, ledger: &Ledger, kind: MemoryKind) -> MemoryStats {
-        let (account, geometry) = (&ledger.buffers.accounts[kind as usize], self.geometry(kind));
-        let (live, pending) = (account.live, ledger.buffers.frees.pending_bytes(kind));
+    fn stats(&self, ledger: &mut Ledger, kind: MemoryKind) -> MemoryStats {
+        let pending = ledger.buffers.pending_bytes(kind);
+        let account = &ledger.buffers.accounts[kind as usize];
+        let geometry = self.geometry(kind);
+        let live = account.live;
         let reserved = self.figure(kind, |figures| &figures.reserved).unwrap_or(live + pending);
         // A block may have been promised again, and then counts only once.
         let free = reserved.saturating_sub(live);
