@@ -55,6 +55,17 @@ impl Home {
         self.engine.get()?.upgrade()
     }
 
+    /// Drops a failure that a fence held. That can happen under a ledger's lock, and the user's
+    /// error may own a buffer, whose drop takes that lock. So the helper thread drops those.
+    pub fn discard(&self, failure: Error) {
+        if failure.user_error().is_some()
+            && !self.is_forked()
+            && let Some(core) = self.core.get().and_then(Weak::upgrade)
+        {
+            core.helper.drop_later(failure, std::panic::Location::caller());
+        }
+    }
+
     #[inline]
     pub fn is_forked(&self) -> bool {
         FORKS.load(Ordering::Relaxed) != self.forks

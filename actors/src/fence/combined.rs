@@ -115,8 +115,11 @@ impl Combined {
 }
 
 impl Drop for Combined {
-    /// The usual drop would recurse, and a long chain would overflow the stack.
     fn drop(&mut self) {
+        if let Some(Err(failure)) = self.verdict.take() {
+            self.home.discard(failure);
+        }
+        // The usual drop would recurse, and a long chain would overflow the stack.
         let Some(inner) = self.inner.take() else { return };
         let mut dropped = inner.into_inner();
         while let Some(node) = dropped.pop() {

@@ -279,8 +279,12 @@ impl Groups {
         abort_together(&self.teams(), cause);
     }
 
-    /// Aborts the group whose operations are pending on this lane, if there is one. In a job that takes all
-    /// groups with it.
+    pub fn spans_processes(&self) -> bool {
+        self.job.is_some()
+    }
+
+    /// Aborts the group whose operations are pending on this lane, if there is one. It is not for a
+    /// job, whose groups are aborted together.
     pub fn abort_on_lane(&self, device: usize, lane: usize, cause: &Error) {
         for team in self.teams() {
             let is_pending = |seat: &Seat, channel: Channel| {
@@ -288,7 +292,7 @@ impl Groups {
             };
             let is_there = |seat| Channel::ALL.into_iter().any(|channel| is_pending(seat, channel));
             if team.seats.iter().any(is_there) {
-                return if self.job.is_some() { self.abort_all(cause) } else { team.abort(cause) };
+                return team.abort(cause);
             }
         }
     }

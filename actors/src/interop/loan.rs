@@ -4,7 +4,6 @@
 //! or a panic of its function, work that waits for a signal is cancelled, since that signal may never come.
 
 use std::mem::DropGuard;
-use std::sync::Arc;
 
 use crate::ledger::PendingUse;
 use crate::runtime::Core;
@@ -52,19 +51,24 @@ fn end_early<T: Element>(buffer: &Buffer<T>, cause: &Error) {
     // A gate may have opened before the cancellation, and that operation may be running.
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
     uses.retain(|pending| !pending.is_held_back());
-    for running in &uses {
-        wait_for(running, core, cause);
+    // A late rank has the group's timeout, unless this thread is panicking or the wait stalls.
+    let mut gives_up = std::thread::panicking();
+    let ended = Fence::all(uses.iter().map(PendingUse::ending));
+    while !ended.is_resolved() {
+        if gives_up {
+            abort_groups(&uses, core, cause);
+        }
+        gives_up = ended.settle(None).is_err();
     }
 }
 
-fn wait_for(running: &PendingUse, core: &Core, cause: &Error) {
-    let ended = Fence::completion(Arc::clone(&running.timeline), running.value);
-    // A late rank has the group's timeout, unless this thread is panicking or the wait has stalled.
-    let mut gives_up = std::thread::panicking();
-    while !ended.is_resolved() {
-        if gives_up && running.is_collective {
-            core.groups.abort_on_lane(running.device, running.lane, cause);
-        }
-        gives_up = ended.settle(None).is_err();
+/// Aborts the groups for whose other ranks `uses` may be waiting.
+fn abort_groups(uses: &[PendingUse], core: &Core, cause: &Error) {
+    // A collective with other processes has no gate, so any use may be behind one.
+    if core.groups.spans_processes() {
+        return core.groups.abort_all(cause);
+    }
+    for collective in uses.iter().filter(|pending| pending.is_collective) {
+        core.groups.abort_on_lane(collective.device, collective.lane, cause);
     }
 }

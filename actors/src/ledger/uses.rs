@@ -19,6 +19,11 @@ pub(crate) struct PendingUse {
 }
 
 impl PendingUse {
+    /// A fence for its completion, without its failure.
+    pub fn ending(&self) -> Fence {
+        Fence::completion(Arc::clone(&self.timeline), self.value)
+    }
+
     /// Whether a closed gate keeps the operation from being issued. A rank's part in a collective
     /// is issued without waiting for the other ranks, so their gate does not count.
     pub fn is_held_back(&self) -> bool {

@@ -171,8 +171,11 @@ impl Core {
 
     /// Each cause once, though it may have failed many operations.
     pub(super) fn take_unseen(&self, lanes: &Lanes) -> Unseen {
-        let mut unseen = std::mem::take(&mut *self.unseen.lock());
-        unseen.add(lanes.iter().flat_map(|(timeline, _)| timeline.failures.causes()).collect());
+        let mut forgotten = self.unseen.lock();
+        let kept = lanes.iter().flat_map(|(timeline, _)| timeline.failures.causes()).collect();
+        let mut unseen = std::mem::take(&mut *forgotten);
+        drop(forgotten);
+        unseen.add(kept);
         unseen
     }
 }

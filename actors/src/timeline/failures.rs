@@ -54,6 +54,10 @@ impl Failures {
         self.runs.lock().values().map(|(_, cause)| cause.clone()).collect()
     }
 
+    pub fn take_causes(&mut self) -> impl Iterator<Item = Error> {
+        std::mem::take(self.runs.get_mut()).into_values().map(|(_, cause)| cause)
+    }
+
     /// Forgets the failures up to the value `through`, and returns their causes. A later call of
     /// [`earliest`](Self::earliest) still answers rightly if its `first` lies in one of `starts`.
     pub fn forget(&self, through: u64, starts: &[RangeInclusive<u64>]) -> Vec<Error> {

@@ -66,11 +66,17 @@ impl Timeline {
     }
 
     pub fn for_stream(home: &Arc<Home>, has_events: bool) -> Self {
-        Self { events: has_events.then(Box::default), has_operations: true, ..Self::new(home) }
+        let mut timeline = Self::new(home);
+        timeline.events = has_events.then(Box::default);
+        timeline.has_operations = true;
+        timeline
     }
 
     pub fn for_semaphore(home: &Arc<Home>, value: u64, site: Site) -> Self {
-        Self { completed: Counter::new(value), semaphore: Some(site), ..Self::new(home) }
+        let mut timeline = Self::new(home);
+        timeline.completed = Counter::new(value);
+        timeline.semaphore = Some(site);
+        timeline
     }
 
     /// Fails the values `first..=last`. This comes before they are published as issued or complete.
@@ -96,6 +102,14 @@ impl Timeline {
     pub fn demand(&self, value: u64) {
         if let Some(events) = &self.events {
             events.demand(value);
+        }
+    }
+}
+
+impl Drop for Timeline {
+    fn drop(&mut self) {
+        for cause in self.failures.take_causes() {
+            self.home.discard(cause);
         }
     }
 }

@@ -3,6 +3,7 @@
 use crate::prelude::*;
 
 on_every_backend!(
+    a_users_error_may_own_a_buffer,
     a_failure_is_kept_for_whatever_can_still_ask,
     forgotten_failures_are_counted_at_shutdown,
     poison_follows_reads_across_devices,
@@ -191,4 +192,31 @@ fn forgotten_failures_are_counted_at_shutdown(lab: &Lab) -> Result<()> {
     fail_often(&device)?;
     assert_fails!(rt.shutdown(), User, "unseen 0.", "unseen 9.", "and 690 more");
     Ok(())
+}
+
+/// The stream's gates are the last to hold the error, and drop it during a later submission.
+fn a_users_error_may_own_a_buffer(lab: &Lab) -> Result<()> {
+    #[derive(Debug)]
+    struct Owning(#[expect(dead_code, reason = "only its drop matters")] Buffer<u64>);
+
+    impl std::fmt::Display for Owning {
+        fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("owning")
+        }
+    }
+
+    impl std::error::Error for Owning {}
+
+    let (rt, [device]) = lab.start()?;
+    let stream = device.stream()?;
+    let gate = rt.semaphore(0);
+    let held = stream.after(gate.at(1)).barrier()?;
+    gate.fail(Owning(device.zeros(1)?));
+    assert_fails!(held.wait(), User, "owning");
+    drop((gate, held));
+    fail_often(&device)?;
+    for _ in 0..4 {
+        Hold::new(&rt, &stream)?.open()?;
+    }
+    rt.shutdown()
 }
