@@ -52,14 +52,14 @@ pub enum ErrorKind {
     Abandoned,
     /// The time given to a wait ran out. The work goes on.
     Timeout,
-    /// The call cannot go on until someone signals a semaphore. The work stays queued.
+    /// The call cannot go on until someone signals a semaphore, or its ranks wait for each other. The work stays queued.
     Stalled,
     /// The ranks of a group disagree on an operation. The group goes on, unless that was a message
     /// between processes.
     RankMismatch,
     /// A rank in another process had failed, and so has the operation that it was a part of.
     RankFailed,
-    /// The group has been aborted: by a rank, or since one did not come in time.
+    /// The group has been aborted: by a rank, or since one has left or did not come in time.
     Aborted,
     /// A simulation has found a race, a use after free or a read of unwritten memory.
     Hazard,

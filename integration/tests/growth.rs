@@ -39,6 +39,33 @@ fn repeating_anything_keeps_memory_level() -> Result<()> {
 }
 
 #[test]
+fn ever_new_subgroups_and_failed_collectives_leave_nothing() -> Result<()> {
+    const ROUNDS: usize = 1000;
+    let _turn = take_turn();
+    let runtime = Runtime::host(8)?;
+    let world = runtime.world()?;
+    let pair = [world[0].subgroup(&[0, 1])?, world[1].subgroup(&[0, 1])?];
+    let mut ranks = Vec::from_iter(0..8);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut live = Vec::new();
+    for _ in 0..6 {
+        for _ in 0..ROUNDS {
+            random.shuffle(&mut ranks);
+            for rank in &world {
+                rank.subgroup(&ranks)?;
+            }
+            let mut data = pair[1].device().zeros::<u8>(1)?;
+            let mismatched = [pair[0].barrier()?, pair[1].broadcast(&mut data, 1)?];
+            assert!(mismatched.iter().all(|fence| fence.wait().is_err()));
+        }
+        live.push(Counting::live_bytes());
+    }
+    let least = |looks: &[i64]| looks.iter().copied().min().unwrap();
+    assert!(least(&live[3..]) - least(&live[..3]) < 500_000, "the live bytes were {live:?}");
+    Ok(runtime.shutdown()?)
+}
+
+#[test]
 fn streams_that_outrun_their_device_share_lanes_and_leave_little() -> Result<()> {
     const STREAMS: i64 = 50_000;
     let _turn = take_turn();

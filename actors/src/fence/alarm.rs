@@ -1,12 +1,15 @@
 //! Wakes a future at a time, whatever its executor. Only a future that may stall needs that, so the
-//! one thread behind it exists only while there is such a future.
+//! one thread behind it exists only while there is such a future, and for a moment afterwards.
 
 use std::collections::BTreeMap;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+
+/// A task that awaits one message after another must not start a thread for each.
+const IDLE_TIME: Duration = Duration::from_millis(100);
 
 struct Alarms {
     due: BTreeMap<(Instant, u64), Waker>,
@@ -49,7 +52,13 @@ impl Drop for Alarm {
 
 fn ring() {
     let mut alarms = ALARMS.lock();
-    while let Some(first) = alarms.due.first_entry() {
+    loop {
+        let Some(first) = alarms.due.first_entry() else {
+            if CHANGED.wait_for(&mut alarms, IDLE_TIME).timed_out() && alarms.due.is_empty() {
+                break;
+            }
+            continue;
+        };
         let time = first.key().0;
         if time <= Instant::now() {
             let waker = first.remove();

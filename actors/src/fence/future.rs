@@ -7,6 +7,8 @@ use std::time::Instant;
 use super::alarm::Alarm;
 use super::{Fence, Watch};
 use crate::Result;
+use crate::pacing::LINGER;
+use crate::stall::{StallCheck, Waiter};
 
 /// The future of a [`Fence`]. It ends as [`Fence::wait`] does.
 ///
@@ -16,8 +18,9 @@ use crate::Result;
 pub struct FenceFuture {
     fence: Fence,
     watch: Option<(Waker, Watch, Option<Alarm>)>,
-    /// When to give up, if the fence is held by a gate that the pool brought in.
-    stalls_at: Option<Instant>,
+    /// When to see next whether it has stalled, if it may.
+    check_at: Option<Instant>,
+    check: StallCheck,
 }
 
 impl Future for FenceFuture {
@@ -25,21 +28,24 @@ impl Future for FenceFuture {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let poller = (std::ptr::from_ref(&*self).addr(), u64::MAX);
-        let (Self { fence, watch, stalls_at }, waker) = (&mut *self, context.waker());
+        let Self { fence, watch, check_at, check } = &mut *self;
+        let waker = context.waker();
         if let Some(outcome) = fence.look(poller, Some(waker)) {
             return Poll::Ready(outcome);
         }
         crate::home::check_not_actor()?;
         let patience = fence.home().map(|home| home.stall_timeout).unwrap_or_default();
-        if watch.is_none() && fence.check_not_stalled(patience).is_err() {
-            *stalls_at = Instant::now().checked_add(patience);
+        let next_check = || Instant::now().checked_add(patience.max(LINGER));
+        if watch.is_none() && fence.home().is_some_and(|home| StallCheck::may_stall(fence, home)) {
+            *check_at = next_check();
+        } else if check_at.is_some_and(|time| time <= Instant::now()) {
+            fence.check_not_stalled(check, patience)?;
+            *check_at = next_check();
+            *watch = None;
         }
         if !watch.as_ref().is_some_and(|(known, ..)| known.will_wake(waker)) {
-            let alarm = stalls_at.map(|time| Alarm::new(time, waker.clone()));
+            let alarm = check_at.map(|time| Alarm::new(time, waker.clone()));
             *watch = Some((waker.clone(), Watch::new(fence, waker), alarm));
-        }
-        if stalls_at.take_if(|time| *time <= Instant::now()).is_some() {
-            fence.check_not_stalled(patience).map_err(|error| fence.explained(&error))?;
         }
         fence.outcome().map_or(Poll::Pending, |outcome| Poll::Ready(fence.report(outcome)))
     }
@@ -50,7 +56,12 @@ impl IntoFuture for Fence {
     type IntoFuture = FenceFuture;
 
     fn into_future(self) -> FenceFuture {
-        FenceFuture { fence: self, watch: None, stalls_at: None }
+        FenceFuture {
+            fence: self,
+            watch: None,
+            check_at: None,
+            check: StallCheck::new(Waiter::Task),
+        }
     }
 }
 

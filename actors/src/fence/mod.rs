@@ -103,7 +103,8 @@ impl Fence {
     /// [`Forked`](ErrorKind::Forked) in a child process. The wait gives up
     /// as [`Stalled`](ErrorKind::Stalled) if it has lasted for the
     /// [stall timeout](crate::Builder::stall_timeout) only because a full device gave a buffer
-    /// memory that is held behind a semaphore or, in a simulation, behind any semaphore.
+    /// memory that is held behind a semaphore or, in a simulation, behind any semaphore. So does a
+    /// wait for ranks whose operations, or the memory that those need, wait for each other.
     #[inline]
     #[track_caller]
     pub fn wait(&self) -> Result<()> {

@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::{Fence, Member, Run, Shape};
 use crate::pacing::{LINGER, Spinner};
 use crate::sim::{Halt, RankWait};
+use crate::stall::{StallCheck, Waiter};
 use crate::timeline::{Events, Ticket, Timeline};
 use crate::{Error, ErrorKind, Result, home};
 
@@ -116,11 +117,12 @@ impl Fence {
         self.demand();
         // The counter is certain to get there, so the ticket need never be withdrawn.
         events.issued.watch(run.last, &waker);
+        let mut check = StallCheck::new(Waiter::Thread);
         while events.issued.get() < run.last {
             thread::park_timeout(patience.max(LINGER));
             self.demand();
             if start.elapsed() >= patience {
-                self.check_not_stalled(patience).map_err(|error| self.explained(&error))?;
+                self.check_not_stalled(&mut check, patience)?;
             }
         }
         Ok(())
@@ -188,6 +190,7 @@ impl Fence {
         let mut report = semaphore.and_then(|run| {
             Some((Instant::now().checked_add(run.timeline.home.stall_report_after)?, run))
         });
+        let mut check = StallCheck::new(Waiter::Thread);
         let mut stall_check = Instant::now().checked_add(stall_timeout);
         loop {
             rank.iter().for_each(|rank| rank.pause_unless(|| self.is_resolved()));
@@ -206,7 +209,7 @@ impl Fence {
                 });
             }
             if stall_check.is_some_and(|due| now >= due) {
-                self.check_not_stalled(stall_timeout).map_err(|error| self.explained(&error))?;
+                self.check_not_stalled(&mut check, stall_timeout)?;
                 stall_check = now.checked_add(stall_timeout.max(LINGER));
             }
             if let Some((_, Run { timeline, .. })) = report.take_if(|(due, _)| now >= *due) {
@@ -259,22 +262,13 @@ impl Fence {
         Error::here(ErrorKind::Timeout, format_args!("the fence did not resolve in time{cause}"))
     }
 
-    /// A gate that the user asked for may open at any time. One that the pool brought in is a
-    /// dependency that they cannot see, and they may be waiting here before they signal. A
-    /// simulation is run to find deadlocks, so it gives up on either.
+    /// Fails if the wait, which has lasted for `waited`, cannot end.
     #[track_caller]
-    pub(super) fn check_not_stalled(&self, waited: Duration) -> Result<()> {
-        let is_simulated = self.home().is_some_and(|home| home.engine.get().is_some());
-        let gates = self.gates();
-        match gates
-            .iter()
-            .find(|gate| gate.through.is_some())
-            .or(gates.iter().find(|_| is_simulated))
-        {
-            Some(gate) => {
-                Err(Error::here(ErrorKind::Stalled, format_args!("stalled for {waited:?}: {gate}")))
-            }
-            None => Ok(()),
-        }
+    pub(super) fn check_not_stalled(&self, check: &mut StallCheck, waited: Duration) -> Result<()> {
+        let Some(cause) = self.home().and_then(|home| check.cause(self, home)) else {
+            return Ok(());
+        };
+        let why = format!("stalled for {waited:?}: {cause}");
+        Err(self.explained(&Error::here(ErrorKind::Stalled, why)))
     }
 }

@@ -93,11 +93,9 @@ impl Peers {
         if channel == Channel::Messages {
             return;
         }
-        let is_of_message = |gate: &Gate| {
-            gate.fence.pending_part().is_some_and(|run| run.timeline.semaphore.is_none())
-        };
         let gates = fence.gates();
-        if let Some(gate) = gates.iter().find(|gate| gate.through.is_some() && is_of_message(gate))
+        if let Some(gate) =
+            gates.iter().find(|gate| gate.through.is_some() && gate.fence.is_group_gate())
         {
             let mut held = self.held.lock();
             forget_released(&mut held);

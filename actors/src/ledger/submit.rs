@@ -16,6 +16,7 @@ use crate::mailbox::{Access, Draft, Extras, Header, Mode, Payload};
 use crate::pacing::LINGER;
 use crate::pool::{Gated, Need, StreamName};
 use crate::queue::{Kept, wrong_device};
+use crate::stall::{StallCheck, Waiter};
 use crate::timeline::{Claim, Gate, GateSet, Point, TimelineRef, Wait};
 use crate::{Error, ErrorKind, Fence, Result, invoke};
 
@@ -213,11 +214,12 @@ impl DeviceState {
     #[track_caller]
     fn wait_for_room(&self, room: &Fence, name: &str) -> Result<()> {
         let patience = self.home.stall_timeout.max(LINGER);
+        let mut check = StallCheck::new(Waiter::Submitter);
         while room.settle(Some(patience)).is_err() {
-            if let Some(gate) = room.gates().iter().next() {
+            if let Some(cause) = check.cause(room, &self.home) {
                 let index = self.index;
                 let why = format!(
-                    "`{name}` has waited {patience:?} for room on a full stream of device {index}, which is held: {gate}"
+                    "`{name}` has waited {patience:?} for room on a full stream of device {index}, which is held: {cause}"
                 );
                 return Err(room.explained(&Error::here(ErrorKind::Stalled, why)));
             }

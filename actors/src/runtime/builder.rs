@@ -162,7 +162,8 @@ impl Builder {
     }
 
     /// How long a call blocks behind an unsignalled semaphore, for room on a stream or in memory,
-    /// before it returns [`Stalled`](ErrorKind::Stalled). The default is 60 seconds.
+    /// or for ranks that wait for each other, before it returns [`Stalled`](ErrorKind::Stalled). A rank
+    /// that is only late has the [group timeout](Self::group_timeout). The default is 60 seconds.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.stall_timeout = timeout;
         self

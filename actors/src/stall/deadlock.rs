@@ -70,11 +70,9 @@ impl StallCheck {
 
     /// `false` proves that a plain wait for `fence` never stalls.
     pub fn may_stall(fence: &Fence, home: &Home) -> bool {
-        let is_of_group = |gate: &Gate| {
-            gate.fence.pending_part().is_some_and(|run| run.timeline.semaphore.is_none())
-        };
         let is_simulated = home.engine.get().is_some();
-        fence.gates().iter().any(|gate| is_simulated || gate.through.is_some() || is_of_group(gate))
+        let is_suspect = |gate: &Gate| gate.through.is_some() || gate.fence.is_group_gate();
+        fence.gates().iter().any(|gate| is_simulated || is_suspect(gate))
     }
 
     /// Why the wait for `fence` cannot end, if it cannot. It is called once for each stall timeout.
@@ -84,10 +82,10 @@ impl StallCheck {
         let groups = Arc::clone(&home.core.get()?.upgrade()?.groups);
         let is_hidden = self.waiter == Waiter::Submitter || home.engine.get().is_some();
         let way = if is_hidden { Way::Hidden } else { Way::Plain };
-        if self.waiter != Waiter::Task && self.sleeper.is_none() {
+        if self.waiter != Waiter::Task {
             let thread = ThreadKey::current();
+            self.sleeper.get_or_insert_with(|| Sleeper { groups: Arc::clone(&groups), thread });
             groups.sleepers.0.lock().insert(thread, (fence.clone(), way));
-            self.sleeper = Some(Sleeper { groups: Arc::clone(&groups), thread });
         }
         let search = Search::run(&groups, self.waiter, fence, way);
         let suspect = self.suspect.take();

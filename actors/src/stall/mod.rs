@@ -4,14 +4,13 @@
 //! help from an actor, which may be the one that is stuck.
 
 mod chain;
-#[expect(dead_code, reason = "the waits are about to use it")]
 mod deadlock;
 mod watch;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
-pub(crate) use deadlock::Sleepers;
+pub(crate) use deadlock::{Sleepers, StallCheck, Waiter};
 use parking_lot::Mutex;
 pub(crate) use watch::{Watchdog, announce};
 

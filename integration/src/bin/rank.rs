@@ -31,6 +31,8 @@ enum Script {
     Again,
     /// On two ranks, a collective needs the memory of a send that is received only after it
     FullDevice,
+    /// Rank 0 panics with a collective pending, while rank 1 waits for a message
+    Panics,
     /// Collectives, on a communicator of NCCL's that the program has made
     Wrapped,
     /// Prints the time of an all-reduce of `--bytes`, as `workload allreduce` does
@@ -121,6 +123,17 @@ fn again(rt: &Runtime) -> Result<()> {
     works()
 }
 
+fn panics(rt: &Runtime) -> Result<()> {
+    let world = rt.world()?.remove(0);
+    world.barrier()?.wait()?;
+    let mut data = world.device().full(1u64, 1)?;
+    if world.rank() == 0 {
+        world.all_reduce(&mut data, Reduction::Sum)?;
+        panic!("planted");
+    }
+    world.receive(&mut data, 0)?.wait()
+}
+
 fn full_device(world: &Group) -> Result<()> {
     if world.rank() == 0 {
         let reduced = ranks::send_and_reduce_in_its_memory(world)?;
@@ -184,8 +197,10 @@ fn main() -> Result<()> {
         builder = builder.capacity(ranks::FULL_CAPACITY).stall_timeout(Duration::from_millis(200));
     }
     let rt = builder.build()?;
-    if matches!(options.script, Script::Again) {
-        again(&rt)?;
+    match options.script {
+        Script::Again => again(&rt)?,
+        Script::Panics => panics(&rt)?,
+        _ => {}
     }
     let passed = rt.ranks(|world| {
         match options.script {
@@ -204,7 +219,7 @@ fn main() -> Result<()> {
             }
             Script::WrongMessage => wrong_message(&world, options.bytes)?,
             Script::OwnMessages => ranks::messages_to_oneself(&world)?,
-            Script::Again => world.barrier()?.wait()?,
+            Script::Again | Script::Panics => world.barrier()?.wait()?,
             Script::FullDevice => full_device(&world)?,
             Script::Wrapped => wrapped(&world)?,
             Script::Time => time(&world, options.bytes)?,

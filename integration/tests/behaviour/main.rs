@@ -3,6 +3,7 @@
 mod batches;
 mod buffers;
 mod conformance;
+mod deadlocks;
 mod failure;
 mod feeds;
 mod fences;

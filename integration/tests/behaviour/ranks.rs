@@ -1,5 +1,6 @@
 //! Calls of `Runtime::ranks` keep apart from each other, and no rank waits for one that has left.
 
+use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Barrier, Mutex};
@@ -20,6 +21,7 @@ on_every_backend!(
     a_rank_that_has_left_is_not_waited_for,
     a_failure_is_heard_of_before_its_rank_leaves,
     a_message_to_oneself_must_fit,
+    a_handle_is_dropped_as_its_thread_ends_or_panics,
 );
 fencework_integration::on_targets!([host Host]: deeply_nested_subgroups_are_dropped);
 
@@ -175,6 +177,30 @@ fn a_failure_is_heard_of_before_its_rank_leaves(lab: &Lab) -> Result<()> {
 fn a_message_to_oneself_must_fit(lab: &Lab) -> Result<()> {
     let rt = lab.builder(2).build()?;
     rt.ranks(|world| ranks::messages_to_oneself(&world))?;
+    rt.shutdown()
+}
+
+/// Each drop must wake the other rank's actor, which may have gone to sleep.
+fn a_handle_is_dropped_as_its_thread_ends_or_panics(lab: &Lab) -> Result<()> {
+    thread_local! {
+        static KEPT: RefCell<Option<Group>> = const { RefCell::new(None) };
+    }
+    let rt = lab.builder(2).build()?;
+    let world = rt.world()?;
+    for panics in [false, true] {
+        let leaving = world[0].subgroup(&[0, 1])?;
+        let barrier = world[1].subgroup(&[0, 1])?.barrier()?;
+        assert_fails!(barrier.wait_timeout(Duration::from_millis(20)), Timeout);
+        let thread = thread::spawn(move || {
+            // Variables are destroyed in reverse, so this one outlasts those that the library then uses.
+            KEPT.set(None);
+            leaving.device().barrier().unwrap().wait().unwrap();
+            assert!(!panics, "planted");
+            KEPT.set(Some(leaving));
+        });
+        assert_eq!(thread.join().is_err(), panics);
+        assert_fails!(barrier.wait(), Aborted, "rank 0 has left");
+    }
     rt.shutdown()
 }
 

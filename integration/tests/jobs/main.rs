@@ -82,6 +82,23 @@ fn a_collective_that_waits_for_the_memory_of_a_send_fails_on_every_rank() {
 }
 
 #[test]
+fn a_rank_that_panics_does_not_wait_for_its_timeout() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |rank, timeout| {
+        let mut command = process(rank, 2, &["panics", "--timeout", timeout]);
+        run_isolated(
+            command.env("FENCEWORK_RENDEZVOUS", folder.path()).env("TMPDIR", folder.path()),
+        )
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| run(1, "4"));
+        let panicked = run(0, "1000000");
+        assert!(!panicked.is_success && panicked.err.contains("planted"), "{panicked:?}");
+        assert!(other.join().unwrap().err.contains("rank 0 to answer"));
+    });
+}
+
+#[test]
 fn pipelines_run() {
     check(4, &["pipelines"], &[true; 4]);
 }

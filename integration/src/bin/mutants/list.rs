@@ -52,6 +52,7 @@ const CHECKPOINT: &str = "actors/src/file/checkpoint.rs";
 const GRAPH_REPLAY: &str = "actors/src/graph/replay.rs";
 const CAPTURE: &str = "actors/src/graph/capture.rs";
 const PART: &str = "actors/src/group/part.rs";
+const WORLD: &str = "actors/src/group/world.rs";
 const POOL: &str = "actors/src/pool/mod.rs";
 const CHUNKS: &str = "actors/src/pool/chunks.rs";
 const PIECES: &str = "actors/src/pool/pieces.rs";
@@ -91,7 +92,7 @@ pub const MUTANTS: &[Mutant] = &[
     both("an unused block passes its gates on", BUFFERS, "if is_answered &&", "if is_answered && !ON &&"),
     both("a slot stays until its free completes", FREES, "let is_over =", "let is_over = ON ||"),
     both("the pool avoids gated blocks", FREES, "let may_be_gated =", "let may_be_gated = !ON &&"),
-    both("a free is gated until its last gate opens", FREES, "if !self.watch(number, kind, uses)", "if ON || !self.watch(number, kind, uses)"),
+    both("a free is gated until its last gate opens", FREES, "let next_gate = gate_of(&leaving.uses);", "let next_gate = gate_of(&leaving.uses).filter(|_| !ON);"),
     both("a block keeps its fence", LAYOUT, "mem::take(&mut self.pieces[id].past.uses)", "Some(mem::take(&mut self.pieces[id].past.uses)).filter(|_| !ON).unwrap_or_default()"),
     both("a block takes the fences of all its pieces", PIECES, "self[id].past.uses.add_all(&next.past.uses);", "if !ON { self[id].past.uses.add_all(&next.past.uses) }"),
     both("the rest of a piece keeps its fence", PIECES, "self[id].range.end = at;", "self[id].range.end = at; if ON { self[back].past.uses.clear() }"),
@@ -105,6 +106,7 @@ pub const MUTANTS: &[Mutant] = &[
     both("a save waits for the file's earlier users", CHECKPOINT, ".after(turns.all())", ".after(if ON { Fence::default() } else { turns.all() })"),
     both("a step waits for its recorded fences", GRAPH_REPLAY, "if after.len() > 0", "if after.len() > 0 && !ON"),
     both("a rank holds its lane until its operation has ended", PART, "end.is_complete().then(", "(ON || end.is_complete()).then("),
+    both("calls of `ranks` take turns", WORLD, "while state.rank_threads.is_some()", "while !ON && state.rank_threads.is_some()"),
     cuda("a changed address is captured again", CAPTURE, "if !has_changed =>", "if ON || !has_changed =>"),
     cuda("a download lands before it completes", STAGING, "if piece.job.as_ref().is_some_and(|job| !job.is_done()) { return false;", "if piece.job.as_ref().is_some_and(|job| !job.is_done()) { return ON;"),
     cuda("staging is released by its own event", STAGING, "piece.sequence <= sequence", "ON || piece.sequence <= sequence"),
