@@ -5,20 +5,26 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use crate::fence::Run;
 use crate::graph::recording;
 use crate::home::Home;
 use crate::timeline::{Claim, Timeline};
-use crate::{Error, ErrorKind, Fence, Result};
+use crate::{Error, Fence, Result};
 
 thread_local! {
     /// The length of `SCOPES`, which is cheaper to read.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     /// Whether one of them was given a fence to wait for, or a graph is being recorded.
     static HAS_WAITS: Cell<bool> = const { Cell::new(false) };
-    /// The invocations that this thread is inside, outermost first.
-    static SCOPES: RefCell<Vec<Scope>> = const { RefCell::new(Vec::new()) };
+    /// The invocations that this thread is inside, outermost first. It holds no memory outside of
+    /// them, and so needs no destructor. Without one it stays usable while the thread ends.
+    static SCOPES: ManuallyDrop<RefCell<Scopes>> =
+        const { ManuallyDrop::new(RefCell::new(Scopes::new())) };
 }
+
+type Scopes = SmallVec<Scope, 4>;
 
 /// Most invocations touch so few streams that a scan beats a map.
 const SCANNED_MAX: usize = 8;
@@ -55,8 +61,8 @@ impl Scope {
 }
 
 fn with_innermost<R>(home: &Arc<Home>, visit: impl FnOnce(&mut Scope) -> R) -> Option<R> {
-    SCOPES.with_borrow_mut(|scopes| {
-        scopes.iter_mut().rfind(|scope| Arc::ptr_eq(&scope.home, home)).map(visit)
+    SCOPES.with(|scopes| {
+        scopes.borrow_mut().iter_mut().rfind(|scope| Arc::ptr_eq(&scope.home, home)).map(visit)
     })
 }
 
@@ -67,7 +73,6 @@ pub(crate) fn has_waits() -> bool {
 
 /// What this thread's invocations make an operation of the runtime `home` wait for.
 pub(crate) fn enclosing_waits(home: &Arc<Home>) -> Fence {
-    // The scopes may be gone, if this is a thread-local's destructor.
     (DEPTH.get() > 0)
         .then(|| with_innermost(home, |scope| scope.after.clone()))
         .flatten()
@@ -94,9 +99,13 @@ pub(crate) fn note_operation(timeline: &Claim, value: u64) {
 }
 
 /// Changes this thread's scopes, and keeps their summaries true.
-fn edit_scopes<R>(edit: impl FnOnce(&mut Vec<Scope>) -> R) -> R {
-    SCOPES.with_borrow_mut(|scopes| {
+fn edit_scopes<R>(edit: impl FnOnce(&mut Scopes) -> R) -> R {
+    SCOPES.with(|scopes| {
+        let scopes = &mut *scopes.borrow_mut();
         let result = edit(scopes);
+        if scopes.is_empty() {
+            scopes.shrink_to_fit();
+        }
         DEPTH.set(scopes.len());
         HAS_WAITS.set(recording::is_active() || scopes.iter().any(|scope| !scope.after.is_empty()));
         result
@@ -108,7 +117,7 @@ pub(crate) fn in_invocation(name: &str, error: &Error) -> Error {
 }
 
 /// While it lasts, the thread is inside none of its invocations.
-pub(crate) struct Aside(Vec<Scope>);
+pub(crate) struct Aside(Scopes);
 
 pub(crate) fn set_aside() -> Aside {
     Aside(edit_scopes(std::mem::take))
@@ -127,10 +136,6 @@ impl Invocation {
     #[track_caller]
     pub fn begin(home: &Arc<Home>, name: &'static str, after: Fence) -> Result<Self> {
         home.check_caller()?;
-        if SCOPES.try_with(|_| ()).is_err() {
-            let why = "an invocation cannot begin on a thread that is ending";
-            return Err(Error::here(ErrorKind::InvalidUse, why));
-        }
         after.for_each_part(home, &mut |_| {})?;
         let after = if has_waits() { Fence::all([enclosing_waits(home), after]) } else { after };
         let scope =
@@ -159,7 +164,7 @@ impl Drop for Invocation {
 }
 
 fn leave() -> Scope {
-    let scope = edit_scopes(Vec::pop).expect("an invocation has a scope");
+    let scope = edit_scopes(Scopes::pop).expect("an invocation has a scope");
     with_innermost(&scope.home, |outer| {
         scope.runs.iter().for_each(|run| outer.note(&run.timeline, run.first, run.last));
     });

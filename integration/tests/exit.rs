@@ -101,3 +101,38 @@ fn handles_are_dropped_at_any_stage_of_an_end() {
         }
     }
 }
+
+/// Records and replays a graph, and prints its result.
+fn use_a_graph(rt: &Runtime) {
+    let device = rt.device(0).unwrap();
+    let mut graph = rt.record("read", (), |()| device.constant(&[7u8])?.read()).unwrap();
+    eprintln!("replayed {:?}", graph.replay(()).unwrap().0.wait().unwrap());
+}
+
+#[test]
+fn graphs_work_while_a_thread_or_the_process_ends() {
+    let use_a_graph_now_and_at_the_end = || {
+        let rt = Runtime::host(1).unwrap();
+        KEPT.set(Some(Box::new(std::mem::DropGuard::new(rt.clone(), |rt| use_a_graph(&rt)))));
+        use_a_graph(&rt);
+        rt
+    };
+    match std::env::var(CASE).as_deref() {
+        Ok("thread") => drop(std::thread::spawn(use_a_graph_now_and_at_the_end).join().unwrap()),
+        Ok("exit while recording") => {
+            let rt = Runtime::host(1).unwrap();
+            let device = rt.device(0).unwrap();
+            KEPT.set(Some(Box::new(std::mem::DropGuard::new(device, |device| {
+                _ = device.barrier()
+            }))));
+            _ = rt.record::<_, ()>("exits", (), |()| std::process::exit(0));
+        }
+        _ => {
+            for (case, replays) in [("thread", 2), ("exit while recording", 0)] {
+                let printed = run_again("graphs_work_while_a_thread_or_the_process_ends", case);
+                assert!(printed.is_success, "{case}: {printed:?}");
+                assert_eq!(printed.err.matches("replayed [7]").count(), replays, "{printed:?}");
+            }
+        }
+    }
+}

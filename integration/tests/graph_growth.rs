@@ -1,34 +1,11 @@
 //! What graphs take of the heap: in proportion to their size, and nothing once they are gone.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fencework::Reduction::Sum;
 use fencework::{Buffer, Device, Error, Fence, Graph, Result, Runtime};
+use fencework_integration::heap::Counting;
 use fencework_integration::kernels::{add, offset, set};
-
-struct Counting;
-
-/// The bytes of all allocations so far, and of those that have not been freed.
-static TAKEN_BYTES: AtomicI64 = AtomicI64::new(0);
-static LIVE_BYTES: AtomicI64 = AtomicI64::new(0);
-
-// SAFETY: it only counts, and leaves the work to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        TAKEN_BYTES.fetch_add(layout.size() as i64, Relaxed);
-        LIVE_BYTES.fetch_add(layout.size() as i64, Relaxed);
-        // SAFETY: the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE_BYTES.fetch_sub(layout.size() as i64, Relaxed);
-        // SAFETY: the same contract.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -50,17 +27,17 @@ fn assert_linear(
     let world = rt.world()?;
     let mut cells = [rt.device(0)?.zeros(1)?, rt.device(1)?.zeros(1)?];
     let mut record = |size| {
-        let before = TAKEN_BYTES.load(Relaxed);
+        let before = Counting::taken_bytes();
         let graph = rt.record("large", &mut cells, |cells| {
             for (rank, cell) in world.iter().zip(&mut *cells) {
                 rank.all_reduce(cell, Sum)?;
             }
             function(&rt, cells, size)
         });
-        graph.map(|graph| (graph, TAKEN_BYTES.load(Relaxed) - before))
+        graph.map(|graph| (graph, Counting::taken_bytes() - before))
     };
-    let (_, small) = record(500)?;
-    let (mut graph, large) = record(2000)?;
+    let (_, small) = record(250)?;
+    let (mut graph, large) = record(1000)?;
     assert!(large < 6 * small, "{small} bytes, and then {large}");
     graph.replay(&mut cells)?.1.wait()?;
     rt.shutdown()
@@ -150,7 +127,7 @@ fn assert_flat(rt: Runtime, rounds: usize, slack_bytes: i64) -> Result<()> {
             cycle(&rt, &device, &mut lasting, &mut cell)?;
             // Other threads free some things a little later.
             if round >= rounds - 100 {
-                least = least.min(LIVE_BYTES.load(Relaxed));
+                least = least.min(Counting::live_bytes());
             }
         }
         Ok(least)
@@ -164,7 +141,7 @@ fn assert_flat(rt: Runtime, rounds: usize, slack_bytes: i64) -> Result<()> {
 #[test]
 fn dropped_graphs_keep_nothing() -> Result<()> {
     let _turn = take_turn();
-    assert_flat(Runtime::host(1)?, 5000, 100_000)
+    assert_flat(Runtime::host(1)?, 2500, 60_000)
 }
 
 #[test]

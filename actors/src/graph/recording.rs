@@ -86,6 +86,22 @@ pub(crate) fn note_value(value: super::Variable<u64>) {
     });
 }
 
+/// The user asks the ledger for a region's uses. It knows none of the graph's, so a replay that waited
+/// for that fence would not follow them. If the region is the graph's, the recording therefore fails.
+#[track_caller]
+pub(crate) fn note_fence_of(region: &Region) {
+    if !is_active() || region.bytes == 0 {
+        return;
+    }
+    let site = Location::caller();
+    with(|recorder| {
+        if recorder.find(region, 1, Hold::Read).is_ok() {
+            let why = "a graph cannot hold `fence` of an argument or of a buffer that it has made; use the fences of the operations";
+            recorder.refusal.get_or_insert_with(|| misuse(why).or_at(site));
+        }
+    });
+}
+
 /// Gives a slot to a value that `derive` works out from `sources`.
 pub(super) fn derive(
     sources: impl Iterator<Item = Source>,
@@ -163,6 +179,25 @@ impl Drop for Placeholders {
     }
 }
 
+/// Two fences with the same key are waited for alike. Runs that end at one operation have one
+/// identity, but may start at different operations, and so differ in their failures.
+#[derive(PartialEq, Eq, Hash)]
+struct FenceKey {
+    identity: (usize, u64),
+    pending_from: Option<u64>,
+    has_failed: bool,
+}
+
+impl FenceKey {
+    fn of(fence: &Fence) -> Self {
+        Self {
+            identity: fence.identity(),
+            pending_from: fence.pending_part().map(|run| run.first),
+            has_failed: matches!(fence.outcome(), Some(Err(_))),
+        }
+    }
+}
+
 pub(super) struct Recorder {
     pub id: u64,
     pub program: Program,
@@ -177,10 +212,12 @@ pub(super) struct Recorder {
     written: HashMap<usize, RangeSet<u64>>,
     /// By device, and the lane of a user's stream or else the class.
     tracks: HashMap<(usize, Result<usize, Class>), usize>,
-    outside: HashMap<(usize, u64), usize>,
+    /// The nodes that stand for other fences, so that each has one.
+    outside: HashMap<FenceKey, usize>,
     /// Those of the next operation.
     pub variables: Vec<Range<usize>>,
-    has_foreign_variable: bool,
+    /// The first misuse by a call that can return no error.
+    refusal: Option<Error>,
 }
 
 impl Recorder {
@@ -216,7 +253,7 @@ impl Recorder {
             tracks: HashMap::new(),
             outside: HashMap::new(),
             variables: Vec::new(),
-            has_foreign_variable: false,
+            refusal: None,
         };
         for (index, bound) in binder.buffers.iter().enumerate() {
             let Region { ref handle, key, kind, offset, bytes, .. } = bound.region;
@@ -257,10 +294,8 @@ impl Recorder {
     }
 
     pub fn finish(self) -> Result<Program> {
-        if self.has_foreign_variable {
-            return Err(misuse(
-                "it uses a variable of another graph's recording, or one that was mapped on another thread",
-            ));
+        if let Some(refusal) = self.refusal {
+            return Err(refusal);
         }
         if self.program.values.len() >= NO_SLOT as usize {
             return Err(misuse("its variables take 4 GiB or more; pass such data in buffers"));
@@ -269,7 +304,10 @@ impl Recorder {
     }
 
     pub fn own(&mut self, (recording, bytes): Source) -> Range<usize> {
-        self.has_foreign_variable |= recording != self.id;
+        if recording != self.id {
+            let why = "it uses a variable of another graph's recording, or one that was mapped on another thread";
+            self.refusal.get_or_insert_with(|| misuse(why));
+        }
         bytes
     }
 
@@ -387,7 +425,7 @@ impl Recorder {
         let mut nodes = Vec::from_iter(runs.into_iter().flat_map(|run| self.nodes_of_run(run)));
         for other in others {
             let next = self.program.nodes.len();
-            let node = *self.outside.entry(other.identity()).or_insert(next);
+            let node = *self.outside.entry(FenceKey::of(&other)).or_insert(next);
             nodes.push(if node == next {
                 self.stand_for(Action::Outside(other), Vec::new())
             } else {

@@ -210,7 +210,11 @@ impl Queue {
 impl<T: Element> View<T> {
     /// A fence for every use so far of these elements, on any device. It has the failure of
     /// whatever last wrote or read each part.
+    ///
+    /// A graph's [recording](crate::Runtime::record) fails if it asks this of an argument or of a buffer that it has made.
+    #[track_caller]
     pub fn fence(&self) -> Fence {
+        recording::note_fence_of(&self.region);
         Fence::all(self.region.device().last_uses(&self.region))
     }
 }

@@ -18,6 +18,7 @@ on_every_backend!(
     a_replay_follows_its_queue,
     a_failure_names_its_node_and_passes,
     a_long_invocation_passes_on_its_order_and_failure,
+    a_wait_keeps_the_failures_of_its_whole_fence,
 );
 
 struct State {
@@ -316,5 +317,21 @@ fn a_long_invocation_passes_on_its_order_and_failure(lab: &Lab) -> Result<()> {
         fail(&d0, &mut cells[0])?;
         assert_fails!(graph.replay(&mut cells)?.0.wait(), User, "planted");
     }
+    rt.shutdown()
+}
+
+fn a_wait_keeps_the_failures_of_its_whole_fence(lab: &Lab) -> Result<()> {
+    let (rt, [d0, d1]) = lab.start()?;
+    let hold = Hold::new(&rt, &d0)?;
+    let first = fail(&d0, &mut d0.zeros(1)?)?;
+    let last = d0.barrier()?;
+    let both = Fence::all([&first, &last]);
+    let mut graph = rt.record("waits", (), |()| {
+        Ok([d1.stream()?.after(&last).barrier()?, d1.stream()?.after(&both).barrier()?])
+    })?;
+    hold.open()?;
+    let ([after_last, after_both], _) = graph.replay(())?;
+    after_last.wait()?;
+    assert_fails!(after_both.wait(), User, "planted");
     rt.shutdown()
 }

@@ -175,6 +175,10 @@ fn a_tensor_goes_out_and_in_by_dlpack(lab: &Lab) -> Result<()> {
             "of u64, and not f64",
             file!()
         );
+        let shapeless = out()?;
+        const DIMENSIONS_OFFSET: usize = 48;
+        shapeless.byte_add(DIMENSIONS_OFFSET).cast::<i32>().write(-1);
+        assert_fails!(device.from_dlpack::<u64>(shapeless, number), InvalidUse, "no shape");
         assert_fails!(device.alloc::<u64>(6)?.into_dlpack(&[6], number), Unwritten, "`zeros`");
         assert_fails!(device.zeros::<u64>(5)?.into_dlpack(&[2, 3], number), LengthMismatch);
         assert_eq!(device.memory().live, 0);

@@ -9,6 +9,7 @@ use crate::prelude::*;
 
 on_every_backend!(
     what_a_graph_cannot_hold_is_refused,
+    the_fence_of_a_graphs_buffer_is_refused,
     unlike_arguments_are_refused,
     a_replaced_argument_is_put_back,
     another_thread_cannot_use_what_a_recording_writes,
@@ -58,6 +59,18 @@ fn what_a_graph_cannot_hold_is_refused(lab: &Lab) -> Result<()> {
     assert_eq!(get(&x), [1, 1]);
     assert_fails!(rt.record("thief", &**y, |_| Ok(captured)), InvalidUse, "by value", file!());
     assert_fails!(rt.record("twice", (&*y, y.slice(1..)?), |_| Ok(())), InvalidUse, "overlap");
+    rt.shutdown()
+}
+
+fn the_fence_of_a_graphs_buffer_is_refused(lab: &Lab) -> Result<()> {
+    let (rt, [device]) = lab.start()?;
+    let mut x = device.zeros::<u64>(1)?;
+    let of_argument = rt.record("argument", &mut x, |x| device.fill(1, x).map(|_| x.fence()));
+    assert_fails!(of_argument, InvalidUse, "`fence`", file!());
+    let of_temporary = rt.record("temporary", (), |()| Ok(device.zeros::<u64>(1)?.fence()));
+    assert_fails!(of_temporary, InvalidUse, "`fence`");
+    let mut of_stranger = rt.record("stranger", (), |()| device.after(x.fence()).barrier())?;
+    of_stranger.replay(())?.0.wait()?;
     rt.shutdown()
 }
 
