@@ -1,4 +1,4 @@
-"""Runs the behaviour tests so that one which hangs or crashes takes no other with it.
+"""Runs the behaviour tests so that one which hangs, crashes or faults the GPU takes no other with it.
 
 The tests are dealt out to a few processes, and each runs its share in turn. So a context is made once
 for many tests, and no test's synchronisation spoils another's capture.
@@ -65,14 +65,22 @@ def _run_share(session: Session, names: Sequence[str]) -> None:
 
 
 def _verdicts(out: str) -> dict[str, str | None]:
-    """Each test that has started, with the harness's verdict if it has ended."""
+    """Each test that has started, with the harness's verdict if it has ended.
+
+    Tests after a failed one do not count, since a GPU's fault lasts as long as the process.
+    """
     parts = PROGRESS.split(out)[1:]
-    verdicts = [VERDICT.search(rest) for rest in parts[1::2]]
-    return {name: verdict[1] if verdict else None for name, verdict in zip(parts[::2], verdicts, strict=True)}
+    verdicts: dict[str, str | None] = {}
+    for name, rest in zip(parts[::2], parts[1::2], strict=True):
+        verdict = VERDICT.search(rest)
+        verdicts[name] = verdict[1] if verdict else None
+        if verdicts[name] == "FAILED":
+            break
+    return verdicts
 
 
 def _run_until_stopped(session: Session, names: Sequence[str]) -> set[str]:
-    """Runs tests in one process until it ends or hangs. It records and returns those that started."""
+    """Runs tests in one process until it ends, hangs or fails a test. It records and returns those that count."""
     hang_seconds = HANG_SECONDS * session.patience
     with session.start(Command(command_line(names), VARIABLES)) as process:
         progress = _verdicts("")
@@ -82,6 +90,8 @@ def _run_until_stopped(session: Session, names: Sequence[str]) -> set[str]:
             if (latest := _verdicts(process.out())) != progress:
                 progress = latest
                 progressed_at = time.monotonic()
+            if "FAILED" in progress.values():
+                break
         has_ended = process.status is not None
         verdicts = _verdicts(process.out())
         skips = dict(SKIP.findall(process.err()))

@@ -22,6 +22,8 @@ esac
 for name in "$@"; do
     case $name in *::*) printf 'test %s ... ' "$name" ;; *) continue ;; esac
     echo "$name ${CUDA_STANDIN:-}" >>ran
+    case $name in *faults*) is_lost=1 ;; esac
+    [ -z "$is_lost" ] || { echo FAILED; continue; }
     case $name in
     *hangs*) sleep 1000 ;;
     *crashes*) kill -SEGV $$ ;;
@@ -79,6 +81,11 @@ class RunTest(unittest.TestCase):
         summary = self.read("out/summary.txt")
         self.assertIn("8 passed, 1 skipped, 2 failed, 1 timed out", summary)
         self.assertIn("TIMED OUT order::hangs::cuda: it hung for 3 seconds", summary)
+
+    def test_a_fault_that_lasts_for_its_process_costs_one_test(self) -> None:
+        self.list_tests("order::faults::cuda", *(f"order::passes_{number}::cuda" for number in range(11)))
+        self.assertEqual(self.status("tests"), 1)
+        self.assertIn("11 passed, 1 failed", self.read("out/summary.txt"))
 
     def test_a_skip_is_not_a_pass(self) -> None:
         self.list_tests("order::skips::cuda", "order::passes::cuda")
