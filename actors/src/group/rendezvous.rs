@@ -174,7 +174,9 @@ pub(super) fn mpi(
     key: &str,
     patience: Duration,
 ) -> Result<Box<dyn Communicator + Send>> {
-    use fencework_devices::collective::mpi::Mpi;
+    use fencework_devices::collective::mpi::{Mpi, initialize};
+    initialize().map_err(Error::from_backend)?;
+    crate::runtime::install_after_mpi();
     match Mpi::connect(members, job_size, fixed_hash(key), patience).map_err(Error::from_backend)? {
         Some(mpi) => Ok(Box::new(mpi)),
         None => Err(timed_out(patience, "the other ranks to connect")),

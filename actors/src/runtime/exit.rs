@@ -29,6 +29,14 @@ pub(super) fn install(has_driver: bool) {
     HOOKS[usize::from(has_driver)].call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }
 
+/// Likewise for MPI, which ends in a hook of its own, and must outlast a stop that is under way.
+#[cfg(feature = "mpi")]
+pub(crate) fn install_after_mpi() {
+    static HOOK: Once = Once::new();
+    // SAFETY: as above.
+    HOOK.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}
+
 /// Notes a runtime that has started, or that is `stopping` on a thread of its own.
 pub(super) fn watch(core: &Arc<Core>, stopping: Option<JoinHandle<()>>) {
     let runtimes = &mut *RUNTIMES.lock();

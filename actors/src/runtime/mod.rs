@@ -17,6 +17,8 @@ use fencework_topology::Topology;
 
 pub(crate) use self::core::Core;
 pub use builder::Builder;
+#[cfg(feature = "mpi")]
+pub(crate) use exit::install_after_mpi;
 pub(crate) use exit::print;
 pub(crate) use helper::Helper;
 pub(crate) use lifetime::Owner;

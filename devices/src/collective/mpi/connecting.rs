@@ -41,12 +41,36 @@ pub(super) fn note_given_up(number: u64) {
     GIVEN_UP.fetch_max(number, Ordering::Relaxed);
 }
 
-/// Starts MPI, unless the program has. It must end on the thread that started it.
-fn initialize() -> Result<()> {
+/// How many communicators have calls under way, or `ENDED` once the process has begun to end MPI.
+static USES: AtomicU64 = AtomicU64::new(0);
+const ENDED: u64 = u64::MAX;
+
+/// Keeps the process from ending MPI while calls are under way.
+pub(super) struct Use(());
+
+impl Use {
+    pub fn begin() -> Result<Self> {
+        USES.try_update(Ordering::SeqCst, Ordering::SeqCst, |uses| uses.checked_add(1))
+            .map(|_| Self(()))
+            .map_err(|_| Error::Unavailable("the process is exiting, and has ended MPI".into()))
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        USES.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Starts MPI, unless the program has. It ends when the process exits, on the thread that started it.
+pub fn initialize() -> Result<()> {
     static ENDING: Barrier = Barrier::new(2);
     extern "C" fn at_exit() {
-        // Ending MPI waits for the others. After a failure the process just exits, so that its launcher ends them.
-        if is_in_step() {
+        // Ending MPI waits for the others. After a failure, or with a call under way, the process just exits,
+        // so that its launcher ends them.
+        if is_in_step()
+            && USES.compare_exchange(0, ENDED, Ordering::SeqCst, Ordering::SeqCst).is_ok()
+        {
             // A thread that still waits for a group to form must make no further call.
             std::mem::forget(LOBBY.lock());
             ENDING.wait();

@@ -17,6 +17,7 @@ use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+pub use connecting::initialize;
 use half::{bf16, f16};
 use mpi::ffi::{self, MPI_Comm, MPI_Request};
 
@@ -56,6 +57,8 @@ pub struct Mpi {
     /// Copies of the messages under way, with where each receive is to land. MPI cannot take one
     /// back, so it is never given memory that an abort would release.
     staged: Vec<(Vec<u8>, Option<u64>)>,
+    /// It is present while calls are under way.
+    in_use: Option<connecting::Use>,
     is_closed: bool,
 }
 
@@ -90,6 +93,7 @@ impl Mpi {
             blocking: Vec::new(),
             scratch: Vec::new(),
             staged: Vec::new(),
+            in_use: None,
             is_closed: false,
         }))
     }
@@ -315,6 +319,7 @@ impl Mpi {
 
 impl Communicator for Mpi {
     unsafe fn start(&mut self, calls: &[(usize, Call)]) -> Result<()> {
+        self.in_use = Some(connecting::Use::begin()?);
         for &(_, Call { verb, ends, bytes }) in calls {
             for at in (0..bytes).step_by(PIECE_BYTES as usize) {
                 let ends = Ends { send: ends.send + at, receive: ends.receive + at };
@@ -362,6 +367,7 @@ impl Communicator for Mpi {
             // SAFETY: as above.
             unsafe { self.call_and_wait(call) }?;
         }
+        self.in_use = None;
         Ok(true)
     }
 
@@ -375,6 +381,7 @@ impl Communicator for Mpi {
     }
 
     fn close(mut self: Box<Self>) {
+        let Ok(_in_use) = connecting::Use::begin() else { return };
         // SAFETY: it is ours, and has no call under way.
         self.is_closed = unsafe { call!(MPI_Comm_free(&mut self.communicator)) }.is_ok();
     }
