@@ -91,6 +91,7 @@ impl Coverage {
 
         let mut wanted = Vec::from_iter(moves.into_iter().map(made));
         wanted.extend([HELD_CANCELLED, CANCELLATION_STRIKES, RANKS_DISAGREE].map(String::from));
+        wanted.push(ends(Handover::BrokenBorrow, false));
         for is_success in [true, false] {
             wanted.extend([Move::Adopt, Move::Batch].map(|kind| ends(kind, is_success)));
             wanted.extend(Verb::ALL.map(|verb| ends(verb, is_success)));

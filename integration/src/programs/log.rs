@@ -139,6 +139,8 @@ pub(super) enum Cancellation {
 pub(super) enum Handover {
     /// It has its own memory back.
     Borrow,
+    /// The same, after the function of the borrow has returned an error.
+    BrokenBorrow,
     Lend,
     Give,
 }

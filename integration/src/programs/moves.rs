@@ -32,6 +32,8 @@ pub(super) enum Move {
     /// Has every rank of a group make one collective or one exchange.
     Meet,
     Cancel,
+    /// Waits for all fences that no gate may hold, and drops them.
+    Release,
     /// Makes a buffer of another library's memory.
     Adopt,
     /// Makes the next few steps with another library's memory among the buffers.
@@ -82,12 +84,14 @@ pub(super) const COMMON: [(Move, u32); 24] = [
 
 /// Families of moves that only some programs have. Most of them block the thread or poison buffers,
 /// and either can hide a missing wait. So they come on top of the common steps, and replace none.
-pub(super) const OCCASIONAL: [&[Move]; 5] = [
+pub(super) const OCCASIONAL: [&[Move]; 6] = [
     &[Move::Meet],
     &[Move::Cancel],
     &[Move::Adopt, Move::Borrow],
     &[Move::Lend, Move::Give],
     &[Move::Batch],
+    // A runtime may forget a failure once no fence has it, unless some buffer or operation does.
+    &[Move::Release, Move::Fail],
 ];
 
 /// One program in so many has each of those families.

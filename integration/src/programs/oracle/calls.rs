@@ -55,12 +55,18 @@ impl<'a> Interpreter<'a> {
         let cells = self.cells(part);
         ensure!(!cells.contains(&Cell::Unwritten), "it shows unwritten memory");
         // Borrowed memory comes back after a failure too, with all that did succeed in it.
-        if outcome.is_ok() || handover == Handover::Borrow {
+        if outcome.is_ok() || matches!(handover, Handover::Borrow | Handover::BrokenBorrow) {
             let agrees = |(cell, &found): (&Cell, &u64)| {
                 matches!(cell, Cell::Poison(_)) || *cell == Cell::Value(found)
             };
             let is_right = cells.len() == contents.len() && cells.iter().zip(contents).all(agrees);
             ensure!(is_right, "it should have shown {cells:x?}");
+        }
+        if handover == Handover::BrokenBorrow {
+            let is_own =
+                outcome.as_ref().is_err_and(|(_, text)| text.contains("planted in a borrow"));
+            ensure!(is_own, "it should have given its function's error");
+            return Ok(());
         }
         let mut causes = Vec::from_iter(self.poisons(part));
         let Err(failure) = outcome else {

@@ -3,14 +3,15 @@
 use fastrand::Rng;
 use fencework::Fence;
 
-use super::Player;
+use super::{Pending, Player};
 use crate::programs::gates::{Fate, Mask};
-use crate::programs::log::{Cancellation, Entry, Event, outcome};
+use crate::programs::log::{Cancellation, Entry, Event, Outcome, outcome};
 use crate::programs::moves::Step;
 
 impl Player<'_> {
     pub(super) fn recent_event(&self, random: &mut Rng) -> Option<usize> {
-        random.choice(self.events.len().saturating_sub(12)..self.events.len())
+        let recent = random.choice(self.events.len().saturating_sub(12)..self.events.len());
+        recent.filter(|&event| !self.events[event].is_released)
     }
 
     /// Now and then, an earlier event for an operation to follow.
@@ -120,6 +121,38 @@ impl Player<'_> {
         Some(())
     }
 
+    pub(super) fn release(&mut self) -> Option<()> {
+        self.check_may_block()?;
+        self.open_before_blocking(0);
+        let closed = self.gates.closed();
+        for event in 0..self.events.len() {
+            let Pending { mask, is_released, .. } = self.events[event];
+            // Later operations may be told to follow any gate.
+            if mask & closed == 0 && !is_released && !self.gate_events.contains(&event) {
+                let outcome = self.settle(event);
+                self.log.push(Entry::Waited(event, outcome));
+            }
+        }
+        Some(())
+    }
+
+    /// Waits for an event, puts its outcome in its place in the log, and drops its fence.
+    pub(super) fn settle(&mut self, event: usize) -> Outcome {
+        let pending = &mut self.events[event];
+        pending.is_released = true;
+        let fence = std::mem::take(&mut pending.fence);
+        let Entry::Event(_, found) = &mut self.log.entries[pending.entry] else {
+            unreachable!("it was logged as one")
+        };
+        // What a mapping has read is there already.
+        let mapped = std::mem::replace(found, Ok(Vec::new())).unwrap_or_default();
+        *found = outcome(match pending.read.take() {
+            Some(read) => read.wait(),
+            None => fence.wait().map(|()| mapped),
+        });
+        found.as_ref().map(drop).map_err(Clone::clone)
+    }
+
     /// It prefers an event that may be held, since any other has often ended already.
     pub(super) fn cancel(&mut self, random: &mut Rng) -> Option<()> {
         if !self.table.program.has_failures {
@@ -137,10 +170,14 @@ impl Player<'_> {
         };
         self.note(format!("cancel #{chosen}"));
         for event in covered {
-            let is_held = self.events[event].holders & closed != 0;
-            let when = if is_held { Cancellation::InTime } else { Cancellation::Racing };
-            self.log.push(Entry::Cancelled(event, when));
+            self.note_cancelled(event);
         }
         Some(())
+    }
+
+    pub(super) fn note_cancelled(&mut self, event: usize) {
+        let is_held = self.events[event].holders & self.gates.closed() != 0;
+        let when = if is_held { Cancellation::InTime } else { Cancellation::Racing };
+        self.log.push(Entry::Cancelled(event, when));
     }
 }

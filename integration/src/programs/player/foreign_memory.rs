@@ -4,12 +4,14 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use fencework::{Backend, MemoryKind, View};
+use fencework::{Backend, Error, MemoryKind, View};
 
 use super::{Allocation, Memory, Player};
+use crate::programs::gates::PARTNERS;
 use crate::programs::library::FIRST_VALUE_END;
-use crate::programs::log::{Action, Entry, Event, Handover, Part, outcome};
+use crate::programs::log::{Action, Cancellation, Entry, Event, Handover, Part, outcome};
 use crate::programs::moves::Step;
+use crate::programs::program::Reach;
 
 /// The owner of adopted host memory.
 struct Owner {
@@ -24,6 +26,22 @@ impl Drop for Owner {
         self.elements.fill(u64::MAX);
         std::hint::black_box(&self.elements);
     }
+}
+
+/// Where borrowed memory lies.
+enum Lender {
+    Host(Vec<u64>),
+    /// The device's library keeps it under this number.
+    Gpu {
+        device: usize,
+        number: usize,
+    },
+}
+
+/// Memory whose borrow has ended, and what it held then.
+pub(super) struct Returned {
+    memory: Lender,
+    contents: Vec<u64>,
 }
 
 impl Player<'_> {
@@ -46,7 +64,7 @@ impl Player<'_> {
                 let len = elements.len();
                 let owner = Owner { elements, _kept: Arc::clone(&self.kept) };
                 // SAFETY: the owner has the elements, and touches them only when it is dropped.
-                unsafe { queue.adopt(address, len, owner) }.map_err(fencework::Error::from)
+                unsafe { queue.adopt(address, len, owner) }.map_err(Error::from)
             }
         };
         let buffer = buffer.expect("memory of the device can be adopted");
@@ -67,28 +85,76 @@ impl Player<'_> {
         let index = random.usize(..self.table.shared.len());
         let device = self.device(index);
         let first = random.u64(..FIRST_VALUE_END);
-        let mut contents = self.consecutive(first);
+        let len = self.table.program.len_max;
         // The function is called at once, so the borrowed memory is the next allocation.
-        let part = Part { allocation: self.allocations.len(), range: 0..contents.len() };
+        let part = Part { allocation: self.allocations.len(), range: 0..len };
+        let first_event = self.events.len();
+        let ends_early = self.table.program.has_failures && random.u8(..4) == 0;
+        self.broken_borrows += usize::from(ends_early);
         let mut play = |player: &mut Self, view: &mut View<u64>| {
             player.play_with(random, view, first, inside);
-            Ok(())
+            let mask = player.allocations[part.allocation].mask;
+            // Even a borrow that ends early waits for a rank's partners, and a copy may be a message.
+            let may_have_partners =
+                mask & PARTNERS != 0 || player.table.program.graphs == Reach::AllDevices;
+            if !ends_early || may_have_partners {
+                player.open_before_blocking(mask);
+            }
+            if ends_early { Err(Error::user("planted in a borrow")) } else { Ok(()) }
         };
-        let result = match self.libraries.get_mut(index) {
-            None => device.borrow_host(&mut contents, |view| play(self, view)),
+        let (result, contents, memory) = match self.libraries.get_mut(index) {
+            None => {
+                let mut elements = self.consecutive(first);
+                let result = device.borrow_host(&mut elements, |view| play(self, view));
+                (result, elements.clone(), Lender::Host(elements))
+            }
             Some(library) => {
                 let stream = Arc::clone(&library.stream);
                 let mut slice = library.slice_from(first);
                 let issued = device.borrow_cuda(&stream, &mut slice, |view| play(self, view));
                 // The library reads before anyone waits, so only its stream's order keeps it right.
                 let number = self.libraries[index].keep(slice);
-                contents = self.libraries[index].read(number, contents.len());
-                issued.and_then(|((), all_uses)| all_uses.wait())
+                let contents = self.libraries[index].read(number, len);
+                let result = issued.and_then(|((), all_uses)| all_uses.wait());
+                (result, contents, Lender::Gpu { device: index, number })
             }
         };
-        let outcome = outcome(result);
-        self.log.push(Entry::Shown { handover: Handover::Borrow, part, outcome, contents });
+        if ends_early {
+            self.broken_borrows -= 1;
+            self.note_uses_cancelled(first_event, part.allocation);
+        }
+        self.returned.push(Returned { memory, contents: contents.clone() });
+        let handover = if ends_early { Handover::BrokenBorrow } else { Handover::Borrow };
+        self.log.push(Entry::Shown { handover, part, outcome: outcome(result), contents });
         Some(())
+    }
+
+    /// A borrow that ends early cancels those uses of its memory that a gate holds.
+    fn note_uses_cancelled(&mut self, first_event: usize, allocation: usize) {
+        let is_borrowed = |part: &Part| part.allocation == allocation && !part.range.is_empty();
+        for event in first_event..self.events.len() {
+            match self.event(event) {
+                Event::Operation { action, .. } if action.parts().any(is_borrowed) => {
+                    self.note_cancelled(event);
+                }
+                // The player does not remember which buffers a rank has used.
+                Event::Rank(_) => self.log.push(Entry::Cancelled(event, Cancellation::Racing)),
+                _ => {}
+            }
+        }
+    }
+
+    /// All work has ended, and none may have written to borrowed memory after its return.
+    pub(super) fn check_returned_memory(&mut self) {
+        for Returned { memory, contents } in self.returned.drain(..) {
+            let now = match memory {
+                Lender::Host(elements) => elements,
+                Lender::Gpu { device, number } => {
+                    self.libraries[device].read(number, contents.len())
+                }
+            };
+            assert_eq!(now, contents, "borrowed memory has changed since its return");
+        }
     }
 
     /// Makes the steps with `view` among the owned buffers. It uses the view before and after them, since they may not.
@@ -103,7 +169,6 @@ impl Player<'_> {
         self.play_steps(inside);
         self.update_at_random(position(self), random);
         self.owned.swap_remove(position(self));
-        self.open_before_blocking(self.allocations[part.allocation].mask);
     }
 
     fn consecutive(&self, first: u64) -> Vec<u64> {

@@ -127,10 +127,12 @@ impl Player<'_> {
         len: usize,
         except: Option<usize>,
     ) -> Option<(usize, Part)> {
-        // Another library's memory may take part through a temporary copy. That needs room, and
-        // a cancellation can strike the copy back to one rank alone.
+        // With NCCL, another library's memory takes part through a temporary copy. That needs room,
+        // and a cancellation can strike the copy back to one rank alone.
         let program = self.table.program;
-        let takes_foreign = program.is_roomy() && !program.has(Move::Cancel);
+        let may_be_cancelled = program.has(Move::Cancel) || self.broken_borrows > 0;
+        let takes_foreign = self.device(device).backend() != Backend::Cuda
+            || (program.is_roomy() && !may_be_cancelled);
         let is_fit = |&index: &usize| {
             let part = &self.owned[index].part;
             let allocation = &self.allocations[part.allocation];

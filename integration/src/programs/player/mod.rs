@@ -19,6 +19,7 @@ use std::sync::Arc;
 use buffers::{Allocation, Memory, Owned};
 use fastrand::Rng;
 use fencework::{Buffer, Device, Fence, MemoryKind, Readback, Runtime, Stream};
+use foreign_memory::Returned;
 use lending::LateCopy;
 use meetings::Team;
 
@@ -38,7 +39,7 @@ pub(super) struct Table<'a> {
     pub lab: Option<&'a Lab>,
 }
 
-/// An event whose outcome is logged when the program ends.
+/// An event whose outcome is logged when it is released, at the latest when the program ends.
 struct Pending {
     fence: Fence,
     read: Option<Readback<u64>>,
@@ -46,6 +47,8 @@ struct Pending {
     mask: Mask,
     /// Those of them that surely do.
     holders: Mask,
+    /// Whether its fence has been dropped.
+    is_released: bool,
     /// Its place in the log.
     entry: usize,
 }
@@ -84,6 +87,9 @@ pub(super) struct Player<'a> {
     /// There is one for each device, or none.
     libraries: &'a mut [Library],
     late_copies: Vec<LateCopy>,
+    returned: Vec<Returned>,
+    /// How many of the enclosing borrows will end early.
+    broken_borrows: usize,
 }
 
 impl<'a> Player<'a> {
@@ -110,6 +116,8 @@ impl<'a> Player<'a> {
             team: None,
             libraries,
             late_copies: Vec::new(),
+            returned: Vec::new(),
+            broken_borrows: 0,
         }
     }
 
@@ -126,13 +134,12 @@ impl<'a> Player<'a> {
         } else {
             self.open(Mask::MAX);
         }
-        for Pending { fence, read, entry, .. } in self.events.drain(..) {
-            let Entry::Event(_, found) = &mut self.log.entries[entry] else {
-                unreachable!("it was logged as one")
-            };
-            let mapped = std::mem::replace(found, Ok(Vec::new())).unwrap_or_default();
-            *found = outcome(read.map_or_else(|| fence.wait().map(|()| mapped), Readback::wait));
+        for event in 0..self.events.len() {
+            if !self.events[event].is_released {
+                _ = self.settle(event);
+            }
         }
+        self.check_returned_memory();
         self.read_late_copies();
         let simulator = self.table.runtime.simulator();
         if simulator.is_ok_and(|simulator| simulator.pending_faults().is_empty()) {
@@ -222,6 +229,7 @@ impl<'a> Player<'a> {
             Move::Poll => self.poll(random)?,
             Move::Meet => self.meet(random)?,
             Move::Cancel => self.cancel(random)?,
+            Move::Release => self.release()?,
             Move::Adopt => self.adopt(random, device)?,
             Move::Lend => self.lend(random)?,
             Move::Give => self.give(random)?,
@@ -273,6 +281,13 @@ impl<'a> Player<'a> {
         };
         let entry = self.log.entries.len();
         self.log.push(Entry::Event(event, Ok(Vec::new())));
-        self.events.push_mut(Pending { fence, read: None, mask, holders, entry })
+        self.events.push_mut(Pending {
+            fence,
+            read: None,
+            mask,
+            holders,
+            is_released: false,
+            entry,
+        })
     }
 }
