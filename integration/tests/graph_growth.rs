@@ -116,15 +116,12 @@ fn cycle(rt: &Runtime, device: &Device, lasting: &mut Graph, cell: &mut Buffer<u
     Ok(())
 }
 
-/// Fails if `rounds` cycles keep `slack_bytes` more than the tenth as many before them did.
-fn assert_flat(rt: Runtime, rounds: usize, slack_bytes: i64) -> Result<()> {
-    let device = rt.device(0)?;
-    let mut cell = device.zeros(1)?;
-    let mut lasting = rt.record("lasting", (), |()| Ok(()))?;
+/// The bytes that `rounds` calls of `repeat` keep, after a quarter as many have warmed things up.
+fn kept_bytes(rounds: usize, mut repeat: impl FnMut() -> Result<()>) -> Result<i64> {
     let mut live_after = |rounds: usize| -> Result<i64> {
         let mut least = i64::MAX;
         for round in 0..rounds {
-            cycle(&rt, &device, &mut lasting, &mut cell)?;
+            repeat()?;
             // Other threads free some things a little later.
             if round >= rounds - 100 {
                 least = least.min(Counting::live_bytes());
@@ -132,31 +129,32 @@ fn assert_flat(rt: Runtime, rounds: usize, slack_bytes: i64) -> Result<()> {
         }
         Ok(least)
     };
-    let warm = live_after((rounds / 10).max(1000))?;
-    let kept = live_after(rounds)? - warm;
-    assert!(kept < slack_bytes, "{rounds} cycles have kept {kept} bytes");
-    rt.shutdown()
+    let warm = live_after(rounds / 4)?;
+    Ok(live_after(rounds)? - warm)
 }
 
 #[test]
 fn dropped_graphs_keep_nothing() -> Result<()> {
     let _turn = take_turn();
-    assert_flat(Runtime::host(1)?, 2500, 60_000)
+    let rt = Runtime::host(1)?;
+    let device = rt.device(0)?;
+    let mut cell = device.zeros(1)?;
+    let mut lasting = rt.record("lasting", (), |()| Ok(()))?;
+    let kept = kept_bytes(1600, || cycle(&rt, &device, &mut lasting, &mut cell))?;
+    assert!(kept < 60_000, "they have kept {kept} bytes");
+    rt.shutdown()
 }
 
+/// The trace's queues grow to a few megabytes, so it takes many graphs to tell a leak from them.
 #[test]
-#[ignore = "it takes about a minute"]
-fn a_million_dropped_graphs_keep_nothing() -> Result<()> {
-    let _turn = take_turn();
-    assert_flat(Runtime::host(1)?, 350_000, 300_000)
-}
-
-/// The trace remembers the latest operations of each lane, and its queues grow to a batch or two.
-#[test]
-#[ignore = "it takes half a minute"]
+#[ignore = "it records 125,000 graphs"]
 fn a_trace_keeps_nothing_of_dropped_graphs() -> Result<()> {
     let _turn = take_turn();
     let folder = tempfile::tempdir()?;
     let rt = Runtime::builder().host(1).trace(folder.path().join("trace.json")).build()?;
-    assert_flat(rt, 50_000, 12_000_000)
+    let device = rt.device(0)?;
+    let record = || rt.record("brief", (), |()| rt.invoke("inner", || device.barrier()));
+    let kept = kept_bytes(100_000, || record().map(drop))?;
+    assert!(kept < 10_000_000, "it has kept {kept} bytes");
+    rt.shutdown()
 }

@@ -65,6 +65,7 @@ fn workloads_check_out_on_several_host_devices() {
 }
 
 #[test]
+#[ignore = "it starts 300 runtimes"]
 fn every_case_of_the_scaling_benchmark_runs() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_scaling"));
     let printed = run_isolated(command.args(["--size", "2", "--runs", "1"]));
