@@ -54,10 +54,9 @@ impl<'a> Budgeting<'a> {
         let devices = topology.devices();
         let has_host_devices = devices.iter().any(|info| info.space == Space::Host);
         let shares = if has_host_devices { WITH_HOST_DEVICES } else { WITH_GPUS_ONLY };
-        let machine_share = host::describe().memory_bytes / local_processes(builder);
         // Stacks, libraries and the allocator's arenas count against such a limit too.
         let within_limit = host::process_limit().map_or(u64::MAX, |limit| limit / 2);
-        Self { builder, devices, shares, process_bytes: machine_share.min(within_limit) }
+        Self { builder, devices, shares, process_bytes: machine_share(builder).min(within_limit) }
     }
 
     fn each_devices_part(&self, sixteenths: u64) -> u64 {
@@ -138,13 +137,17 @@ impl<'a> Budgeting<'a> {
     }
 }
 
-/// How many processes of this one's job share the machine. Launchers may be nested, and the inner
-/// one then has the larger number.
-fn local_processes(builder: &Builder) -> u64 {
+/// This process's part of the memory, beside the other processes of its job.
+fn machine_share(builder: &Builder) -> u64 {
+    let memory_bytes = host::describe().memory_bytes;
+    // Launchers may be nested, and the inner one then has the larger number.
     let lists = LOCAL_SIZE_VARIABLES.into_iter().filter_map(variable);
-    let stated = lists.filter_map(|list| largest_count(&list)).max();
-    let guessed = builder.job.as_ref().map(|job| USUAL_LOCAL_SIZE.min(job.size as u64));
-    stated.or(guessed).unwrap_or(1).max(1)
+    if let Some(processes) = lists.filter_map(|list| largest_count(&list)).max() {
+        return memory_bytes / processes.max(1);
+    }
+    // A launcher that does not say, such as a Kubernetes operator, gives each its own cgroup.
+    let guess = builder.job.as_ref().map_or(1, |job| USUAL_LOCAL_SIZE.min(job.size as u64));
+    memory_bytes.min(host::physical_bytes() / guess)
 }
 
 /// Slurm lists every machine's count, as in `4(x2),3`.

@@ -12,13 +12,18 @@ pub(crate) fn sysfs() -> PathBuf {
     env::var_os(SYSFS_VARIABLE).map_or("/sys".into(), PathBuf::from)
 }
 
-/// The machine's memory, or the limit of the process's cgroup if that is lower.
-pub(super) fn memory_bytes() -> u64 {
+/// The machine's memory, whatever limits the process has.
+pub fn physical_bytes() -> u64 {
     // SAFETY: `sysconf` has no preconditions.
     let pages = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) };
     // SAFETY: as above.
     let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-    let physical = pages as u64 * page_bytes as u64;
+    pages as u64 * page_bytes as u64
+}
+
+/// The machine's memory, or the limit of the process's cgroup if that is lower.
+pub(super) fn memory_bytes() -> u64 {
+    let physical = physical_bytes();
     let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limit = cgroup_limit(&sysfs().join("fs/cgroup"), &memberships);
     limit.map_or(physical, |limit| limit.min(physical))

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use fencework_topology::{DeviceInfo, Space};
 pub(crate) use limits::sysfs;
-pub use limits::{address_limit, may_refuse_memory, process_limit};
+pub use limits::{address_limit, may_refuse_memory, physical_bytes, process_limit};
 pub(crate) use memory::HostMemory;
 
 use crate::{Backend, Memory, MemoryKind, Registration, Result, Side, StreamId, Transfer};

@@ -5,7 +5,7 @@ use std::{env, fs, thread};
 
 use fencework::sim::Simulation;
 use fencework::topology::Topology;
-use fencework::{ErrorKind, MemoryKind, Result, Runtime};
+use fencework::{ErrorKind, Job, MemoryKind, Result, Runtime};
 use fencework_integration::standin::{self, run_isolated};
 
 use crate::MIB;
@@ -91,6 +91,17 @@ fn the_processes_of_a_job_share_their_machine() {
 #[test]
 fn nested_launchers_count_as_the_inner_one() {
     in_cgroup("export SLURM_STEP_TASKS_PER_NODE=1 LOCAL_WORLD_SIZE=2", || host_devices_share(GIB));
+}
+
+#[test]
+fn a_process_whose_neighbours_are_unknown_has_its_cgroup_to_itself() {
+    in_cgroup("", || {
+        let folder = tempfile::tempdir()?;
+        let rt = Runtime::builder().join(Job::with_folder(0, 8, folder.path())).build()?;
+        let share = (2 * GIB).min(fencework_devices::host::physical_bytes() / 8);
+        assert_eq!(rt.device(0)?.memory().capacity, share / 16 * 8);
+        rt.shutdown()
+    });
 }
 
 #[test]

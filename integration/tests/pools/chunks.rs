@@ -93,3 +93,17 @@ fn managed_memory_stays_within_what_the_gpu_has_free() -> Result<()> {
     assert_eq!(standin.complaints(), [""; 0]);
     Ok(())
 }
+
+#[test]
+fn device_memory_leaves_room_for_managed_memory_unless_its_capacity_is_chosen() -> Result<()> {
+    let standin = StandIn::start(Config { memory_bytes: GPU_BYTES, ..standin::config() });
+    standin.occupy(GPU_BYTES - 64 * MIB as u64);
+    let rt = Runtime::builder().gpus([0]).capacity_in(HostVisible, 16 * MIB as u64).build()?;
+    let device = rt.device(0)?;
+    let _chosen = marked(&device, HostVisible, 1, 16 * MIB)?;
+    let _default = marked(&device, Managed, 2, 16 * MIB)?;
+    let too_large = marked(&device, MemoryKind::Device, 3, 50 * MIB);
+    assert_fails!(too_large.and_then(|buffer| marker(&buffer)), OutOfMemory, "of managed memory");
+    assert_eq!(marker(&marked(&device, MemoryKind::Device, 4, 48 * MIB)?)?, 4);
+    rt.shutdown()
+}

@@ -11,33 +11,60 @@ use crate::cuda::library::advise;
 use crate::cuda::status::driver_get;
 use crate::{Error, Growth, Memory, MemoryKind, Result};
 
-/// The managed bytes of all the process's pools, by the GPU's ordinal.
-static MANAGED_BYTES: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+/// The managed bytes that all the process's pools have on one GPU. The driver does not say which of
+/// their pages are on the GPU already, so all count as yet to come.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    all: u64,
+    /// Those of the pools that may not oversubscribe the GPU.
+    guarded: u64,
+}
+
+/// By the GPU's ordinal.
+static TOTALS: Mutex<BTreeMap<usize, Totals>> = Mutex::new(BTreeMap::new());
+
+fn check_fit(bytes: u64, managed: u64, free: u64) -> Result<()> {
+    if managed + bytes <= free {
+        return Ok(());
+    }
+    Err(Error::OutOfMemory(format!(
+        "{bytes} more bytes, beside {managed} of managed memory, exceed the {free} that the GPU has free; \
+         to oversubscribe it, set `capacity_in` for the managed kinds"
+    )))
+}
+
+/// Refuses new device memory that would leave too little free for the managed memory of `gpu`,
+/// whose context is current.
+pub(super) fn check_room_beside_managed(gpu: usize, bytes: u64) -> Result<()> {
+    let guarded = TOTALS.lock().get(&gpu).map_or(0, |totals| totals.guarded);
+    if guarded == 0 || bytes == 0 { Ok(()) } else { check_fit(bytes, guarded, free_bytes()?) }
+}
 
 /// Counts a chunk among its GPU's managed bytes, until it is dropped.
 struct Counted {
     gpu: usize,
-    bytes: u64,
+    share: Totals,
 }
 
 impl Counted {
-    fn new(gpu: usize, bytes: u64, free: u64) -> Result<Self> {
-        let mut totals = MANAGED_BYTES.lock();
-        let total = totals.entry(gpu).or_default();
-        if *total + bytes > free {
-            return Err(Error::OutOfMemory(format!(
-                "{bytes} bytes of managed memory, beside the {total} there are, exceed the {free} that the GPU has free; \
-                 to oversubscribe it, set `capacity_in`"
-            )));
-        }
-        *total += bytes;
-        Ok(Self { gpu, bytes })
+    fn new(gpu: usize, bytes: u64, may_oversubscribe: bool) -> Result<Self> {
+        let free = if may_oversubscribe { u64::MAX } else { free_bytes()? };
+        let share = Totals { all: bytes, guarded: if may_oversubscribe { 0 } else { bytes } };
+        let mut by_gpu = TOTALS.lock();
+        let totals = by_gpu.entry(gpu).or_default();
+        check_fit(bytes, totals.all, free)?;
+        totals.all += share.all;
+        totals.guarded += share.guarded;
+        Ok(Self { gpu, share })
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        *MANAGED_BYTES.lock().entry(self.gpu).or_default() -= self.bytes;
+        let mut by_gpu = TOTALS.lock();
+        let totals = by_gpu.entry(self.gpu).or_default();
+        totals.all -= self.share.all;
+        totals.guarded -= self.share.guarded;
     }
 }
 
@@ -80,16 +107,14 @@ impl Memory for Managed {
     }
 
     fn held_bytes(&self) -> u64 {
-        self.chunks.values().map(|chunk| chunk.counted.bytes).sum()
+        self.chunks.values().map(|chunk| chunk.counted.share.all).sum()
     }
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
         const PREFERRED_LOCATION: u32 = 3;
         const ACCESSED_BY: u32 = 5;
         const CPU: i32 = -1;
-        // The driver does not say which managed pages are on the GPU already, so all count as yet to come.
-        let free = if self.may_oversubscribe { u64::MAX } else { free_bytes()? };
-        let counted = Counted::new(self.context.ordinal(), bytes, free)?;
+        let counted = Counted::new(self.context.ordinal(), bytes, self.may_oversubscribe)?;
         let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: the call takes plain values.
         let address = unsafe { driver_get!(cuMemAllocManaged(bytes as usize, global)) }?;

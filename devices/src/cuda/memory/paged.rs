@@ -12,6 +12,7 @@ use cudarc::driver::sys::{
     CUmemLocationType,
 };
 
+use super::managed::check_room_beside_managed;
 use crate::cuda::status::{driver, driver_get};
 use crate::memory::pages;
 use crate::{Growth, Memory, Result};
@@ -86,6 +87,8 @@ impl Memory for Paged {
     }
 
     fn map(&mut self, address: u64, bytes: u64) -> Result<()> {
+        let spare_bytes = self.spares.len() as u64 * self.page_bytes;
+        check_room_beside_managed(self.context.ordinal(), bytes.saturating_sub(spare_bytes))?;
         let mapped =
             pages(address, bytes, self.page_bytes).try_for_each(|page| self.map_page(page));
         let (access, count) = (self.access.as_ptr(), self.access.len());

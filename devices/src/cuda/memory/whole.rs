@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, sys};
 
+use super::managed::check_room_beside_managed;
 use crate::cuda::status::driver_get;
 use crate::{Growth, Memory, MemoryKind, Result};
 
@@ -34,6 +35,7 @@ impl Memory for Whole {
 
     fn reserve(&mut self, bytes: u64) -> Result<u64> {
         assert!(self.address.is_none(), "a pool that cannot move pages has one range");
+        check_room_beside_managed(self.context.ordinal(), bytes)?;
         // SAFETY: the call takes plain values.
         let address = unsafe { driver_get!(cuMemAlloc_v2(bytes as usize)) }?;
         self.held_bytes = bytes;
