@@ -103,7 +103,8 @@ fn top(placed: &[(Life, u64)]) -> u64 {
 /// go one by one wherever they fit, whichever takes less.
 fn place(chains: Vec<Vec<Life>>) -> Result<Vec<(Life, u64)>> {
     let mut packings = chains.into_iter().map(pack_chain).collect::<Result<Vec<_>>>()?;
-    packings.sort_by_cached_key(|placed| Reverse(top(placed)));
+    // Of equally large packings the one with most buffers stays, which leaves the fewest to fit.
+    packings.sort_by_cached_key(|placed| Reverse((top(placed), placed.len())));
     let (fixed, mut all, mut stacked) = (packings[0].len(), Vec::new(), 0);
     for placed in packings {
         let floor = stacked;
