@@ -38,6 +38,7 @@ use std::sync::Arc;
 
 pub use column::{Column, Reads, Writes};
 pub use constant::Constant;
+pub(crate) use constant::ConstantCopies;
 pub use ends::{Inputs, OnDevice, Outputs};
 pub use run::Run;
 use session::{Clock, Worker};
@@ -97,7 +98,7 @@ impl<I: Inputs, O: Outputs> Pipeline<I, O> {
         outputs.list(&mut wanted);
         let shared = Shared {
             home: Arc::clone(&runtime.devices()[0].handle.state.home),
-            stages: Stages::new(given, wanted),
+            stages: Stages::new(given, wanted, Arc::clone(&runtime.constants)),
             workers: runtime.devices().iter().cloned().map(Worker::new).collect(),
             clock: Clock::of(runtime),
             chunk_rows: None,

@@ -8,7 +8,7 @@ use fencework_topology::Space;
 use smallvec::SmallVec;
 
 use super::column::{Layout, Operand, Reads, Writes};
-use super::constant::Replicas;
+use super::constant::{ConstantCopies, Replicas};
 use super::ends::{Landing, Sink, Source};
 use super::invalid;
 use super::split::HELD;
@@ -85,15 +85,16 @@ pub(super) struct Stages {
     /// By a column's id, its first place in `columns`, and its first in `outputs`.
     column_indices: HashMap<u64, usize>,
     output_indices: HashMap<u64, usize>,
-    /// Each is here once, by its address.
+    /// Each is here once, by its key.
     constants: HashMap<usize, Arc<Replicas>>,
+    copies: Arc<ConstantCopies>,
     stages: Vec<Stage>,
 }
 
 pub(super) type Landings = SmallVec<Landing, 2>;
 
 impl Stages {
-    pub fn new(inputs: Vec<Layout>, outputs: Vec<Layout>) -> Self {
+    pub fn new(inputs: Vec<Layout>, outputs: Vec<Layout>, copies: Arc<ConstantCopies>) -> Self {
         let mut output_indices = HashMap::new();
         for (index, output) in outputs.iter().enumerate() {
             output_indices.entry(output.id).or_insert(index);
@@ -105,6 +106,7 @@ impl Stages {
             column_indices: HashMap::new(),
             output_indices,
             constants: HashMap::new(),
+            copies,
             stages: Vec::new(),
         };
         for layout in inputs {
@@ -152,7 +154,7 @@ impl Stages {
                     Read::Column(index)
                 }
                 Operand::Constant(constant) => {
-                    self.constants.insert(Arc::as_ptr(&constant).addr(), Arc::clone(&constant));
+                    self.constants.insert(constant.key(), Arc::clone(&constant));
                     Read::Constant(constant)
                 }
             });
@@ -206,7 +208,10 @@ impl Stages {
     }
 
     pub fn constant_bytes_missing_on(&self, device: &Device) -> usize {
-        self.constants.values().map(|constant| constant.bytes_missing_on(device)).sum()
+        self.constants
+            .values()
+            .map(|constant| constant.bytes_missing_on(device, &self.copies))
+            .sum()
     }
 
     /// Submits all of a chunk's work. If that is refused, no result has been sent, so the rows can be
@@ -226,7 +231,7 @@ impl Stages {
         // at a time anyway, and reuse keeps its caches warm.
         let slack = (device.info().space != Space::Host)
             .then(|| rows.len().saturating_mul(self.row_bytes()).saturating_mul(HELD));
-        let Self { columns, outputs, column_indices, stages, .. } = self;
+        let Self { columns, outputs, column_indices, copies, stages, .. } = self;
         let chunk = Chunk { device: device.clone(), rows: rows.clone() };
         let bytes = |layout: Layout| rows.start * layout.row_bytes..rows.end * layout.row_bytes;
         let mut values = SmallVec::<Option<Buffer<u8>>, 8>::from_iter(columns.iter().map(|_| None));
@@ -258,7 +263,7 @@ impl Stages {
             for read in &*reads {
                 match read {
                     Read::Column(index) => upload(&mut values, *index)?,
-                    Read::Constant(constant) => whole.push(constant.on(device)?),
+                    Read::Constant(constant) => whole.push(constant.on(device, copies)?),
                 }
             }
             for index in writes.clone() {

@@ -258,7 +258,7 @@ impl Builder {
         let owner = Arc::new(owner.map_err(|error| error.or_at(site))?);
         let devices =
             (0..owner.core.devices.len()).map(|index| Device::new(&owner, index)).collect();
-        let runtime = Runtime { devices, owner };
+        let runtime = Runtime { constants: Arc::default(), devices, owner };
         for device in runtime.devices() {
             tracing::info!(capacity = device.memory().capacity, "started {device:?}");
         }

@@ -23,6 +23,7 @@ pub(crate) use exit::print;
 pub(crate) use helper::Helper;
 pub(crate) use lifetime::Owner;
 
+use crate::batch::ConstantCopies;
 use crate::sim::{Simulation, Simulator};
 use crate::{Device, Error, ErrorKind, Fence, Result, Semaphore, invoke};
 
@@ -36,6 +37,8 @@ use crate::{Device, Error, ErrorKind, Fence, Result, Semaphore, invoke};
 /// it when it exits.
 #[derive(Clone)]
 pub struct Runtime {
+    /// It is dropped first, since a runtime whose last handle is a buffer stops only in the background.
+    pub(crate) constants: Arc<ConstantCopies>,
     devices: Arc<[Device]>,
     owner: Arc<Owner>,
 }

@@ -18,7 +18,7 @@ on_every_backend!(
     a_run_goes_on_after_a_caught_panic,
     held_batches_and_feeds_are_dropped_as_their_thread_ends
 );
-on_targets!([host Host]: a_batch_that_no_device_supports_leaves_out_none);
+on_targets!([host Host]: a_batch_that_no_device_supports_leaves_out_none, a_constant_keeps_no_runtime_running);
 
 type Value = Column<u64>;
 
@@ -114,4 +114,23 @@ fn a_batch_that_no_device_supports_leaves_out_none(lab: &Lab) -> Result<()> {
     is_exotic.store(false, SeqCst);
     assert_eq!(pipeline.run(vec![1; 4])?.wait()?, [2; 4]);
     rt.shutdown()
+}
+
+fn a_constant_keeps_no_runtime_running(lab: &Lab) -> Result<()> {
+    let key = Constant::new([7u64]);
+    let [x, y] = [(); 2].map(|()| Value::new(1));
+    let (rt, [device]) = lab.start()?;
+    for _ in 0..2 {
+        let mut pipeline =
+            Pipeline::new(&rt, x, y)
+                .stage((x, key.clone()), y, |chunk, (x, key), y| blend(chunk, 0, x, key, y))?;
+        assert_eq!(pipeline.run(vec![1])?.wait()?, [mix(1, 0, 7)]);
+    }
+    // Both pipelines have used one copy.
+    assert_eq!(device.counters().uploaded_bytes, 3 * 8);
+    // A runtime that stops fails the semaphores that nobody has signalled.
+    let gate = rt.semaphore(0);
+    drop((rt, device));
+    assert_fails!(gate.at(1).poll().expect("the runtime has stopped"), ShutDown);
+    Ok(())
 }
