@@ -34,6 +34,7 @@ pub use job::Job;
 pub(crate) use member::Member;
 pub use operations::{Message, Reducible};
 pub(crate) use part::Posting;
+pub(crate) use ranks::is_rank_of_failed_call;
 pub(crate) use registry::Groups;
 pub(crate) use team::Awaited;
 

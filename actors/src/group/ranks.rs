@@ -1,6 +1,9 @@
 //! The calls that give a program the world: all of its ranks to one thread, or a thread to each.
 
+use std::cell::RefCell;
+use std::mem::DropGuard;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -8,6 +11,26 @@ use super::world::RanksCall;
 use super::{Group, Member};
 use crate::sim::RankThread;
 use crate::{Error, ErrorKind, Queue, Result, Runtime};
+
+thread_local! {
+    /// On a rank's thread, it says whether some rank of the same call has failed.
+    static CALL_HAS_FAILED: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) };
+}
+
+/// Whether this thread runs a rank's function, in a call of which some rank has failed.
+pub(crate) fn is_rank_of_failed_call() -> bool {
+    let has_failed = |flag: &Arc<AtomicBool>| flag.load(Relaxed);
+    CALL_HAS_FAILED.try_with(|flag| flag.borrow().as_ref().is_some_and(has_failed)) == Ok(true)
+}
+
+/// Runs a rank's function on this thread, in the call that `has_failed` belongs to.
+fn as_rank<R>(has_failed: &Arc<AtomicBool>, function: impl FnOnce() -> R) -> R {
+    // The thread-local is gone if this thread is ending.
+    let replace = |flag| CALL_HAS_FAILED.try_with(|own| own.replace(flag)).ok().flatten();
+    let _restore =
+        DropGuard::new(replace(Some(Arc::clone(has_failed))), |outer| _ = replace(outer));
+    function()
+}
 
 /// Groups.
 impl Runtime {
@@ -34,7 +57,8 @@ impl Runtime {
     /// [`Aborted`](ErrorKind::Aborted).
     ///
     /// # Errors
-    /// That of the first rank to fail. All groups are then aborted, so that the others stop too.
+    /// That of the first rank to fail. All groups are then aborted, so that the others stop too. A rank that
+    /// waits for a semaphore gives up after the [stall timeout](crate::Builder::stall_timeout).
     ///
     /// No rank runs if [`world`](Self::world) would fail, or in these cases:
     /// - [`Unavailable`](ErrorKind::Unavailable): a thread cannot be started.
@@ -49,13 +73,16 @@ impl Runtime {
         let owner = &self.devices()[0].handle.owner;
         let call = owner.core.groups.begin_call(&owner.core)?;
         let first_error = OnceLock::new();
+        let has_failed = Arc::new(AtomicBool::new(false));
         let run = |member: &Arc<Member>, in_simulation: Option<RankThread>| {
             let _entered = in_simulation.map(RankThread::enter);
             let rank = member.rank;
             let driver = &member.seat().driver;
             call.enter();
             driver.begin_function();
-            let outcome = catch_unwind(AssertUnwindSafe(|| function(self.handle_on(member))));
+            let outcome = as_rank(&has_failed, || {
+                catch_unwind(AssertUnwindSafe(|| function(self.handle_on(member))))
+            });
             let failure = match &outcome {
                 Ok(Ok(_)) => None,
                 Ok(Err(error)) => {
@@ -65,6 +92,7 @@ impl Runtime {
                 Err(_) => Some(format!("rank {rank} has panicked")),
             };
             if let Some(why) = failure {
+                has_failed.store(true, Relaxed);
                 let cause = Error::new(ErrorKind::Aborted, format_args!("aborted, since {why}"));
                 cause.passed_on().mark_seen();
                 owner.core.groups.abort_all(&cause);

@@ -1,7 +1,7 @@
 //! The group of all devices, and which calls of `Runtime::world` and `Runtime::ranks` share one.
 //!
-//! A call of `ranks` takes the world as it finds it. The next call gets a new one, so that nothing which
-//! the first left behind can reach it.
+//! A call of `ranks` takes the world as it finds it, unless an operation there is unanswered. The next call
+//! gets a new one, so that nothing which the first left behind can reach it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -83,6 +83,10 @@ impl Groups {
         core.home.check_caller()?;
         let mut state = self.world.state.lock();
         self.wait_for_turn(core, &mut state)?;
+        // The handles from `Runtime::world` may have left an operation unanswered.
+        if self.job.is_none() && state.team().is_some_and(|team| !team.is_settled()) {
+            state.retire();
+        }
         match &self.job {
             Some(job) if state.calls > 0 && !job.has_one_communicator() => {
                 self.renew_in_job(core, &mut state)?;

@@ -6,6 +6,7 @@
 use std::mem::DropGuard;
 
 use crate::ledger::PendingUse;
+use crate::pacing::LINGER;
 use crate::runtime::Core;
 use crate::{Buffer, Element, Error, ErrorKind, Fence, Result, View};
 
@@ -51,14 +52,16 @@ fn end_early<T: Element>(buffer: &Buffer<T>, cause: &Error) {
     // A gate may have opened before the cancellation, and that operation may be running.
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
     uses.retain(|pending| !pending.is_held_back());
-    // A late rank has the group's timeout, unless this thread is panicking or the wait stalls.
+    // The caller cannot hear of its error meanwhile, so a late rank gets only the stall timeout,
+    // and no time at all if this thread is panicking.
+    let patience = core.home.stall_timeout.max(LINGER);
     let mut gives_up = std::thread::panicking();
     let ended = Fence::all(uses.iter().map(PendingUse::ending));
     while !ended.is_resolved() {
         if gives_up {
             abort_groups(&uses, core, cause);
         }
-        gives_up = ended.settle(None).is_err();
+        gives_up = ended.settle(Some(patience)).is_err();
     }
 }
 

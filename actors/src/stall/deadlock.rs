@@ -11,7 +11,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::Fence;
-use crate::group::{Dependency, Groups, Sequence, ThreadKey};
+use crate::group::{Dependency, Groups, Sequence, ThreadKey, is_rank_of_failed_call};
 use crate::home::Home;
 use crate::timeline::Gate;
 
@@ -23,6 +23,7 @@ enum Way {
     /// By the plain wait of a thread whose next call a hidden gate needs.
     OtherThread,
     /// By a wait for room on a stream, or by any wait in a simulation, which is run to find deadlocks.
+    /// Also by any wait of a rank once another has failed, since that one may have owed it a signal.
     Hidden,
     /// By memory that the pool gave away while it was gated.
     Pool,
@@ -80,7 +81,9 @@ impl StallCheck {
         let gates = fence.gates();
         let first_gate = gates.iter().next()?;
         let groups = Arc::clone(&home.core.get()?.upgrade()?.groups);
-        let is_hidden = self.waiter == Waiter::Submitter || home.engine.get().is_some();
+        let is_hidden = self.waiter == Waiter::Submitter
+            || home.engine.get().is_some()
+            || is_rank_of_failed_call();
         let way = if is_hidden { Way::Hidden } else { Way::Plain };
         if self.waiter != Waiter::Task {
             let thread = ThreadKey::current();

@@ -287,6 +287,18 @@ fn a_borrow_behind_gated_memory_stalls() -> Result<()> {
 }
 
 #[test]
+fn a_failed_borrow_gives_a_late_rank_only_the_stall_timeout() -> Result<()> {
+    let rt = Runtime::builder().host(2).stall_timeout(Duration::from_millis(20)).build()?;
+    let world = rt.world()?;
+    let refused = world[0].device().borrow_host(&mut [1u64; 4], |view| {
+        world[0].receive(view, 1)?;
+        world[0].send(view, 9)
+    });
+    assert_fails!(refused, OutOfBounds);
+    rt.shutdown()
+}
+
+#[test]
 fn a_panic_in_a_borrow_does_not_wait_for_a_late_rank() -> Result<()> {
     let rt = Runtime::host(2)?;
     let world = rt.world()?;

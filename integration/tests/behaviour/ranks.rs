@@ -13,6 +13,8 @@ use fencework_integration::ranks::{self, sum_of};
 use crate::prelude::*;
 
 on_every_backend!(
+    a_message_left_on_the_world_does_not_reach_a_call,
+    a_rank_stops_waiting_for_a_failed_ranks_signal,
     calls_from_two_threads_take_turns,
     a_call_inside_a_call_is_refused,
     the_world_is_formed_again_after_a_failure,
@@ -212,5 +214,34 @@ fn deeply_nested_subgroups_are_dropped(lab: &Lab) -> Result<()> {
     let small_stack = thread::Builder::new().stack_size(128 * KIB);
     small_stack.spawn(move || drop(second)).unwrap().join().unwrap();
     assert_fails!(innermost.barrier()?.wait(), Aborted, "rank 1 has left");
+    rt.shutdown()
+}
+
+fn a_message_left_on_the_world_does_not_reach_a_call(lab: &Lab) -> Result<()> {
+    let (rt, [first, _]) = lab.start()?;
+    let left = rt.world()?[0].send(&first.full(100u64, 4)?, 1)?;
+    let held = rt.ranks(|world| {
+        let mut cell = world.device().full(world.rank() as u64 + 1, 4)?;
+        match world.rank() {
+            0 => world.send(&cell, 1)?,
+            _ => world.receive(&mut cell, 0)?,
+        };
+        cell.read()?.wait()
+    })?;
+    assert_eq!(held, [[1; 4], [1; 4]]);
+    assert_fails!(left.wait(), Aborted);
+    rt.shutdown()
+}
+
+fn a_rank_stops_waiting_for_a_failed_ranks_signal(lab: &Lab) -> Result<()> {
+    let (rt, [_, _]) =
+        lab.start_with(|builder| builder.stall_timeout(Duration::from_millis(200)))?;
+    let ready = rt.semaphore(0);
+    let outcome = rt.ranks(|world| match world.rank() {
+        0 => Err(fencework::Error::user("planted")),
+        _ => world.device().after(ready.at(1)).barrier()?.wait(),
+    });
+    assert_fails!(outcome, User, "planted");
+    ready.signal(1)?;
     rt.shutdown()
 }
