@@ -304,11 +304,9 @@ impl Lanes {
 
     #[inline(never)]
     fn renew_claim(&mut self, index: usize, value: u64) {
-        let lane = &mut self.lanes[index];
         // In a simulation no fence keeps its neighbours' failures, which would hide a missing claim.
         let values = if self.home.engine.get().is_some() { 1 } else { VALUES_IN_CLAIM };
-        let starts = value..=value + (values - 1);
-        lane.claim = self.claims.add(Arc::clone(&lane.timeline), starts);
+        self.claims.renew(&mut self.lanes[index].claim, value..=value + (values - 1));
     }
 
     /// The lane, if it is known to have room for an operation that holds no host data.
