@@ -123,8 +123,10 @@ impl Drop for Combined {
         let Some(inner) = self.inner.take() else { return };
         let mut dropped = inner.into_inner();
         while let Some(node) = dropped.pop() {
-            if let Some(mut last) = Arc::into_inner(node) {
-                dropped.extend(last.inner.take().into_iter().flat_map(Mutex::into_inner));
+            if let Some(mut last) = Arc::into_inner(node)
+                && let Some(members) = &mut last.inner
+            {
+                dropped.append(members.get_mut());
             }
         }
     }

@@ -55,7 +55,10 @@ impl Questions {
 /// Makes the streams of a runtime's `devices` forget, and returns the causes. These may hold the
 /// user's values, whose destructors must not run under a ledger.
 pub(crate) fn forget_failures(devices: &[Arc<DeviceState>]) -> Vec<Error> {
-    let ledgers = Vec::from_iter(devices.iter().map(|device| device.lock()));
+    let mut ledgers = Vec::from_iter(devices.iter().map(|device| device.lock()));
+    for ledger in &mut ledgers {
+        ledger.lanes.advance_claims();
+    }
     let lanes = || ledgers.iter().flat_map(|ledger| ledger.lanes.streams());
     // The actors go on meanwhile, so only what had completed before the search may be forgotten.
     let completed = Vec::from_iter(lanes().map(|lane| lane.timeline.completed.get()));

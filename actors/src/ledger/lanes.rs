@@ -309,6 +309,16 @@ impl Lanes {
         self.claims.renew(&mut self.lanes[index].claim, value..=value + (values - 1));
     }
 
+    /// Moves each lane's claim past its operations so far, so that only fences keep their failures.
+    pub fn advance_claims(&mut self) {
+        for index in COMPUTE_LANE..self.lanes.len() {
+            let lane = &self.lanes[index];
+            if lane.timeline.failures.len() > 0 {
+                self.renew_claim(index, lane.next_point().value);
+            }
+        }
+    }
+
     /// The lane, if it is known to have room for an operation that holds no host data.
     #[inline]
     pub fn with_room(&mut self, index: usize) -> Option<&mut Lane> {

@@ -156,7 +156,10 @@ impl Core {
         wait_until_still();
         self.groups.stop();
         lanes.iter().for_each(|(timeline, _)| timeline.gates.clear());
-        self.take_unseen(&lanes)
+        let unseen = self.take_unseen(&lanes);
+        // A user's error may own a buffer, and would then keep this runtime's memory for good.
+        self.helper.drop_later(ledger::forget_failures(&self.devices), Location::caller());
+        unseen
     }
 
     /// Has the streams forget the failures that nothing can ask about any more.
