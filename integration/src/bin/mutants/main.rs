@@ -43,8 +43,10 @@ fn patched_copy(root: &Path, copy: &Path) -> Result<()> {
         .args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"])
         .current_dir(root)
         .output()?;
+    // The files that have not changed are taken from the last copy, so that Cargo does not build them again.
+    let earlier = tempfile::tempdir_in(copy.parent().context("the copy is in a folder")?)?;
     if copy.exists() {
-        fs::remove_dir_all(copy)?;
+        fs::rename(copy, earlier.path())?;
     }
     ensure!(listed.status.success(), "{} is not a git checkout", root.display());
     for file in str::from_utf8(&listed.stdout)?
@@ -71,7 +73,12 @@ fn patched_copy(root: &Path, copy: &Path) -> Result<()> {
         text.extend(SWITCH.bytes().filter(|_| file == "topology/src/lib.rs"));
         let target = copy.join(file);
         fs::create_dir_all(target.parent().context("a file is in a folder")?)?;
-        fs::write(target, text)?;
+        let kept = earlier.path().join(file);
+        if fs::read(&kept).is_ok_and(|old| old == text) {
+            fs::rename(kept, target)?;
+        } else {
+            fs::write(target, text)?;
+        }
     }
     Ok(())
 }
